@@ -19,8 +19,10 @@ from agent.runbook.launch.launcher import Launcher
 from agent.runbook.launch.probe_messages import Question, Request
 from agent.runbook.launch.process import Outcome
 from agent.runbook.measure.nccl_logs import read_choices
+from agent.runbook.measure.record import NcclChoices
 from agent.selftest.perftest import Capabilities
 from collectors.errors import InputError
+from tests.reports.samples import communicate, trace
 
 GATE = GateConfig()
 PERFTEST = {"ib_write_bw": "ib_write_bw", "ib_write_lat": "ib_write_lat"}
@@ -80,14 +82,25 @@ def test_a_competing_workload_is_not_graded():
     assert found.not_run == ["a: t: not graded, since a is busy"]
 
 
-def test_sockets_block_at_any_speed(tmp_path):
+@pytest.mark.parametrize("shows_transport", [True, False])
+def test_sockets_block_at_any_speed(tmp_path, shows_transport):
     lines = ["Using network Socket", "Channel 00/0 : 0[0] -> 1[0] [send] via NET/Socket/0"]
     (tmp_path / "log").write_text("".join(f"a:1:1 [0] NCCL INFO {line}\n" for line in lines))
+    choices = read_choices([tmp_path / "log"])
+    choices = msgspec.structs.replace(choices, shows_transport=shows_transport)
 
-    found = judged(Tool.NCCL_TESTS, nccl(nccl=read_choices([tmp_path / "log"])), nccl())
+    found = judged(Tool.NCCL_TESTS, nccl(nccl=choices), nccl())
 
     assert found.severity == "block"
     assert "fell back to sockets" in found.evidence[0]
+
+
+@pytest.mark.parametrize("shows_transport", [True, False])
+def test_only_a_log_with_a_transport_rules_out_sockets(shows_transport):
+    found = judged(Tool.NCCL_TESTS, nccl(nccl=NcclChoices(shows_transport=shows_transport)), nccl())
+
+    assert not found.diverged
+    assert any("socket_fallback" in note for note in found.notes) != shows_transport
 
 
 @pytest.mark.parametrize(
@@ -277,6 +290,16 @@ def test_the_workload_is_compared_step_for_step(now, suspect):
 
     assert found.diverged == bool(suspect)
     assert all(line.startswith(suspect) for line in found.suspects)
+
+
+def test_a_late_rank_comes_with_its_evidence(tmp_path):
+    for rank, delay in enumerate((0, 0, 400)):
+        (tmp_path / f"{rank}.json").write_text(trace(communicate(delay, 500 - delay), rank=rank))
+
+    found = judge_workload(read_workload([tmp_path]), None, GATE, compared=False)
+
+    (evidence,) = found.evidence
+    assert evidence.startswith("Rank 2 arrives late: it is last in 1 of 1 collectives")
 
 
 def test_real_traces_give_step_times(corpus):

@@ -7,13 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from agent.checks.catalogue.nccl import NCCL_SOCKET_FALLBACK
 from agent.runbook.gate.nodes import fold
 from agent.runbook.gate.sides import Side, Trial
 from agent.runbook.measure import record
 from agent.runbook.measure.links import worst_links
 from agent.runbook.measure.nccl_logs import read_choices
-from agent.runbook.measure.record import NcclChoices, Run
+from agent.runbook.measure.record import Run
 from agent.runbook.measure.run_profile import affects_result
 from agent.runbook.report.bandwidth import ROUNDING
 from collectors.errors import InputError
@@ -43,9 +42,10 @@ def _from_file(path: Path) -> Side:
     if choices and choices.shows_transport:
         known.append(choices.settings)
     settings = {name: value for name, value in fold(known).items() if affects_result(name)}
+    fallback = choices.socket_fallback if choices else None
     return Side(
         name=str(path),
-        trials=(Trial(source=str(path), output=output, socket_fallback=_fallback(choices)),),
+        trials=(Trial(source=str(path), output=output, socket_fallback=fallback),),
         run_profile=choices.profile if choices else {},
         nccl_settings=settings if known else None,
     )
@@ -80,17 +80,9 @@ def _trial(folder: Path, run: Run) -> Trial:
         exit_status=_TIMED_OUT if run.timed_out else run.exit_status,
         interrupted=run.interrupted,
         deltas=run.deltas,
-        socket_fallback=_fallback(run.nccl),
+        socket_fallback=run.nccl.socket_fallback if run.nccl else None,
         competing=run.competing,
     )
-
-
-def _fallback(choices: NcclChoices | None) -> tuple[str, ...] | None:
-    if choices is None:
-        return None
-    found = [finding for finding in choices.findings if finding.code == NCCL_SOCKET_FALLBACK.code]
-    lines = tuple(line for finding in found for line in (finding.summary, *finding.evidence))
-    return lines if lines or choices.shows_transport else None
 
 
 def _from_repeats(folder: Path) -> Side:

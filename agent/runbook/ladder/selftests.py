@@ -87,6 +87,6 @@ def _round(run: Attempt) -> selftests.Round | None:
     try:
         document, _ = json.JSONDecoder().raw_decode(text, text.index("\n{") + 1)
         found = msgspec.convert(document, selftests.Round)
-    except (ValueError, RecursionError):
+    except (ValueError, msgspec.ValidationError, RecursionError):
         return None
     return found if found.results or found.stopped else None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from statistics import median
 
+from agent.checks.catalogue.nccl import NCCL_OVERRIDE, NCCL_SOCKET_FALLBACK
 from agent.checks.finding import Severity
 from agent.checks.profile.current import profile_differences
 from agent.config.gate import GateConfig
@@ -25,7 +26,6 @@ from collectors.reports.files import ToolOutput, parse_tool_output
 from collectors.reports.nccl_records import NcclReport
 
 _ERROR_COUNTERS = "error_counters"
-_SOCKET_FALLBACK = "nccl_socket_fallback"
 _CHOICES = ("nccl_transports", "nccl_network", "nccl_gpudirect")
 _SPEED_CHECKS = ("bandwidth", "latency")
 _GAPS = ("incomplete", "unmeasured", "ungraded", "experiment")
@@ -76,16 +76,12 @@ def judge_step(
 
 
 def _trial(step: Step, run: Attempt) -> Trial:
-    fallback = None
-    if run.nccl and run.nccl.shows_transport:
-        found = (f for f in run.nccl.findings if f.code == _SOCKET_FALLBACK)
-        fallback = tuple(line for f in found for line in (f.summary, *f.evidence))
     return Trial(
         source=step.name,
         output=_parsed(run),
         exit_status=run.outcome.status or int(run.outcome.timed_out),
         deltas=run.deltas,
-        socket_fallback=fallback,
+        socket_fallback=run.nccl.socket_fallback if run.nccl else None,
         competing=run.competing,
     )
 
@@ -145,9 +141,11 @@ def _judge_logs(found: Judgement, step: Step, run: Attempt, good: Sequence[Attem
     if chosen := [f"{key} {run.nccl.profile[key]}" for key in _CHOICES if key in run.nccl.profile]:
         found.notes.append(f"NCCL chose: {'; '.join(chosen).replace('nccl_', '')}")
     for finding in run.nccl.findings:
-        if finding.code == _SOCKET_FALLBACK:
+        if finding.code == NCCL_SOCKET_FALLBACK.code:
             found.suspects.append(finding.action)
-        elif finding.severity is Severity.INFO or (step.rail and finding.code == "nccl_override"):
+        elif finding.severity is Severity.INFO or (
+            step.rail and finding.code == NCCL_OVERRIDE.code
+        ):
             continue  # the ladder itself pins the rail
         elif then and finding.code not in known:
             found.diverge(Outcome.WARN, f"{step.name}: {finding.summary}", *finding.evidence)

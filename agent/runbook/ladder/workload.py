@@ -9,6 +9,7 @@ from agent.runbook.gate.result import Outcome
 from agent.runbook.ladder.record import Workload
 from agent.runbook.ladder.result import Judgement
 from agent.runbook.report.files import report_paths
+from agent.runbook.report.lateness import describe_lateness
 from agent.runbook.report.remarks import Level
 from agent.runbook.report.trace import TraceReport
 from collectors.errors import InputError
@@ -20,12 +21,17 @@ def read_workload(paths: Sequence[Path]) -> Workload:
         raise InputError(f"{paths[0]} is not a profiler trace")
     steps = [step for rank in report.ranks for step in rank.steps if step.duration_ms]
     timed = steps and report.kernels
+    world_size = report.ranks[0].world_size
+    remarks = [remark for remark in report.remarks if remark.level is not Level.OK]
+    if report.late_rank is not None:
+        # In a report this is only a note. Here it is the evidence of a divergence.
+        remarks[:0] = describe_lateness(report.lateness, len(report.ranks), world_size)
     return Workload(
-        world_size=report.ranks[0].world_size,
+        world_size=world_size,
         step_ms=median(step.duration_ms or 0 for step in steps) if timed else None,
         exposed_ms=median(step.exposed_ms for step in steps) if timed else None,
         late_rank=report.late_rank,
-        remarks=tuple(remark.text for remark in report.remarks if remark.level is not Level.OK),
+        remarks=tuple(remark.text for remark in remarks),
     )
 
 

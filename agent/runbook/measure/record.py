@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import msgspec
 
+from agent.checks.catalogue.nccl import NCCL_SOCKET_FALLBACK
 from agent.checks.finding import Finding
 from agent.runbook.measure.deltas import Deltas
 from agent.runbook.measure.links import Link
@@ -36,6 +37,13 @@ class NcclChoices(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, str] = {}
     shows_transport: bool = False
     findings: tuple[Finding, ...] = ()
+
+    @property
+    def socket_fallback(self) -> tuple[str, ...] | None:
+        """The evidence of one. None where the logs neither show one nor rule it out."""
+        found = [finding for finding in self.findings if finding.code == NCCL_SOCKET_FALLBACK.code]
+        lines = tuple(line for finding in found for line in (finding.summary, *finding.evidence))
+        return lines if lines or self.shows_transport else None
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
