@@ -129,6 +129,26 @@ def test_nccl_logs_are_kept_and_a_fallback_blocks(arguments, tmp_path, own_file)
     assert gate(tmp_path, "table", "out").reasons[0].check == "socket_fallback"
 
 
+def test_logs_of_one_name_in_a_folder_for_each_host_are_all_kept(arguments, tmp_path):
+    script = 'for host in a b; do mkdir "$2.$host"; echo $host >"$2.$host/nccl.log"; done'
+
+    fabricwatch(*arguments("out", script), env={"NCCL_DEBUG_FILE": f"{tmp_path}/table.%h/nccl.log"})
+
+    kept = (tmp_path / "out/run-1/nccl").iterdir()
+    assert sorted(path.read_text() for path in kept) == ["a\n", "b\n"]
+
+
+@pytest.mark.parametrize(("accepted", "status"), [([], 1), (["NCCL_P2P_DISABLE"], 0)])
+def test_an_override_that_the_site_accepts_is_no_warning(arguments, tmp_path, accepted, status):
+    config = tmp_path / "config.toml"
+    config.write_text(f"[nccl]\naccepted_overrides = {accepted}\n")
+    script = 'echo "gpu0:1:1 [0] NCCL INFO NCCL_P2P_DISABLE set by environment to 1."; cat "$2"'
+
+    result = fabricwatch(*arguments("out", script, "--config", config))
+
+    assert result.returncode == status, result.stdout
+
+
 def test_a_failed_command_keeps_its_status_and_blocks(arguments, tmp_path):
     result = fabricwatch(*arguments("out", 'cat "$2"; echo oh no >&2; exit 7'))
 

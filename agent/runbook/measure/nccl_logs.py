@@ -5,7 +5,8 @@ import glob
 import re
 import shutil
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 
 import msgspec
@@ -41,11 +42,20 @@ def collect_named_files(settings: Mapping[str, str], folder: Path, since: float)
         for path in map(Path, glob.glob(pattern)):  # noqa: PTH207 - the pattern may be absolute
             with contextlib.suppress(OSError):
                 fresh = path.stat().st_mtime >= since - _CLOCK_TICK_SECONDS
-                if fresh and path.is_file() and not path.is_relative_to("/dev"):
-                    shutil.copyfile(path, folder / path.name)
+                elsewhere = not (path.is_relative_to("/dev") or path.parent.samefile(folder))
+                if fresh and elsewhere and path.is_file():
+                    shutil.copyfile(path, _unused_name(folder, path.name))
 
 
-def read_choices(paths: Sequence[Path]) -> NcclChoices | None:
+def _unused_name(folder: Path, name: str) -> Path:
+    """With `%h` in a folder's name, every host's file has the same name."""
+    candidates = (folder / (f"{number}-{name}" if number > 1 else name) for number in count(1))
+    return next(path for path in candidates if not path.exists())
+
+
+def read_choices(
+    paths: Sequence[Path], accepted_overrides: Collection[str] = ()
+) -> NcclChoices | None:
     """Read what NCCL chose from logs, or from a test's output. None if they hold no log."""
     summary = summarize_paths(paths)
     if summary.empty:
@@ -55,12 +65,12 @@ def read_choices(paths: Sequence[Path]) -> NcclChoices | None:
         profile=_profile(summary),
         settings={s.name: s.value for s in summary.settings if affects_result(s.name)},
         shows_transport=bool(summary.networks or _transports(summary)),
-        findings=as_findings(judge_log(summary, "test"), time.time()),
+        findings=as_findings(judge_log(summary, "test", accepted=accepted_overrides), time.time()),
     )
 
 
 def _transports(summary: LogSummary) -> list[str]:
-    return [name for name, count in msgspec.structs.asdict(summary.connections).items() if count]
+    return [name for name, used in msgspec.structs.asdict(summary.connections).items() if used]
 
 
 def _profile(summary: LogSummary) -> dict[str, str]:

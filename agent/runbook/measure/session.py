@@ -100,7 +100,7 @@ class _Session:
         run = replace(
             run,
             competing=tuple(dict.fromkeys((*competing_before, *self._competing))),
-            nccl=read_choices([logs, output]),
+            nccl=read_choices([logs, output], after.view.config.nccl.accepted_overrides),
         )
         self._save(runs=(*earlier, run))
 
