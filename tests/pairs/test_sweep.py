@@ -11,9 +11,10 @@ from agent.runbook.launch.folder import RunFolder
 from agent.runbook.launch.inventory import Inventory, Rail
 from agent.runbook.launch.launcher import Launcher
 from agent.runbook.launch.probe_messages import Question, Request
+from agent.runbook.launch.process import Outcome
 from agent.runbook.launch.runner import Runner
 from agent.runbook.pairs import start
-from agent.runbook.pairs.one_pair import PairResult, both_ways
+from agent.runbook.pairs.one_pair import PairResult, PairTest, both_ways
 from agent.runbook.pairs.review import review
 from agent.runbook.pairs.schedule import rounds
 from agent.runbook.pairs.sweep import Sweeper
@@ -110,6 +111,24 @@ def test_it_resumes_after_a_crash_in_mid_line(tmp_path):
 
     assert fabric.sweep(tmp_path).verdict == "clean"
     assert len(fabric.tested) == 1
+
+
+def test_output_that_cannot_be_read_fails_its_pair_and_not_the_sweep():
+    class Garbled:
+        def run_pair(self, server, client):
+            header = "#bytes #iterations BW peak[Xb/sec] BW average[Xb/sec] MsgRate[Mpps]"
+            return Outcome(output=f"{header}\n65536 10 0 1 1\n", status=0)
+
+    test = PairTest(
+        Sweep(format=1, test="perftest", hosts=("a", "b")),
+        Benchmarks(seconds=2, tcp_port=18615),
+        dict.fromkeys("ab", Inventory(rails=(Rail(device="mlx5_0"),))),
+    )
+
+    result = test.measure(Garbled(), ("a", "b"), "")
+
+    assert [each.busbw for each in result.measurements] == [None, None]
+    assert "unit of bandwidth" in result.measurements[0].error
 
 
 def test_a_folder_is_never_shared_or_taken_over(tmp_path):

@@ -111,7 +111,10 @@ class PairTest:
 
 
 def _read_perftest(outcome: Outcome) -> tuple[float | None, str]:
-    report = parse_perftest(outcome.output)
+    try:
+        report = parse_perftest(outcome.output)
+    except InputError as error:
+        return None, f"cannot read the output of perftest: {error}"
     gbps = report.runs[-1].best_average_gbps if report.runs else None
     if outcome.problem or report.failures or gbps is None:
         cause = report.failures[0] if report.failures and not outcome.timed_out else outcome.problem
