@@ -128,6 +128,9 @@ def _check_combination(options: dict[str, Any]) -> None:
         and options["out"].resolve() == options["against"].resolve()
     ):
         raise InputError("--out would write into the baseline; name another folder")
+    runs_perftest = _read_rungs(options["rungs"]) & {Rung.RDMA, Rung.GPUDIRECT}
+    if runs_perftest and options["timeout"] and options["timeout"] <= options["seconds"]:
+        raise InputError("--timeout must be longer than --seconds")
     if not re.fullmatch("[1-9][0-9]{0,11}[KMG]?", options["max_bytes"]):
         raise InputError(f"--max-bytes: '{options['max_bytes']}' is not a size such as 512M or 2G")
 

@@ -253,3 +253,10 @@ def test_an_adapter_that_does_not_answer_is_not_passed_over(tmp_path, monkeypatc
 def test_wrong_usage_is_refused(options, cause):
     with pytest.raises(InputError, match=cause):
         ladder_json("--dry-run", *options)
+
+
+def test_a_deadline_that_no_bandwidth_test_can_meet_is_refused():
+    options = ("ladder", "--dry-run", "--timeout", 4, "--seconds", 4)
+
+    assert_refused(fabricwatch(*options, "--rungs", "3"), "--timeout must be longer than --seconds")
+    assert fabricwatch(*options, "--rungs", "0-2").returncode == 0
