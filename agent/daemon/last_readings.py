@@ -4,12 +4,12 @@ Each block is one page with its own checksum, because the kernel copies a page w
 the writer is killed. There is no fsync: a kill loses nothing, and a power cut only this file.
 """
 
-import os
 import struct
 import zlib
 from collections.abc import Mapping
 from itertools import chain
 
+from agent.daemon.mapped_file import MappedFile
 from agent.daemon.store import FORMAT_VERSION, Store
 
 FILE_NAME = "readings.bin"
@@ -24,7 +24,7 @@ _ENTRIES_PER_BLOCK = (_BLOCK_BYTES - _CHECKSUM.size - _HEADER.size) // _ENTRY.si
 class LastReadings:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._descriptor: int | None = None
+        self._file: MappedFile | None = None
         self.is_behind = False  # the last write failed
 
     def load(self, checkpoint: int) -> tuple[dict[int, int], float]:
@@ -46,26 +46,25 @@ class LastReadings:
         """An entry must keep its place in `readings`, so that it stays in one block."""
         if self._store.folder is None or not self._store.writable:
             return
-        path = self._store.folder / FILE_NAME
         entries = list(readings.items())
         try:
-            if self._descriptor is None:
-                self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            self._file = self._file or MappedFile(self._store.folder / FILE_NAME)
             for number, first in enumerate(range(0, len(entries) or 1, _ENTRIES_PER_BLOCK)):
                 block = _pack(checkpoint, now, entries[first : first + _ENTRIES_PER_BLOCK])
-                os.pwrite(self._descriptor, block, number * _BLOCK_BYTES)
+                self._file.write(block, number * _BLOCK_BYTES)
         except OSError as error:
             self.close()
             self.is_behind = True
+            path = self._store.folder / FILE_NAME
             self._store.report(FILE_NAME, f"cannot write {path}: {error.strerror}")
         else:
             self.is_behind = False
             self._store.report(FILE_NAME, None)
 
     def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
+        if self._file is not None:
+            self._file.close()
+            self._file = None
 
     def _read(self) -> bytes:
         if self._store.folder is None:
