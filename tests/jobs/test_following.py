@@ -103,7 +103,7 @@ def test_polling_does_the_same_when_inotify_is_exhausted(run, folder, monkeypatc
 
 
 def test_a_flooded_folder_is_left_to_polling(folder, monkeypatch):
-    monkeypatch.setattr(watch, "EVENT_BURST", 5)
+    monkeypatch.setattr(watch, "NAME_BURST", 5)
     watched = watch.FolderWatch(lambda *_: None)
     watched.watch([str(folder)])
     assert not watched.outdated([str(folder)])
@@ -112,6 +112,22 @@ def test_a_flooded_folder_is_left_to_polling(folder, monkeypatch):
         (folder / str(number)).touch()
 
     eventually(lambda: watched.outdated([str(folder)]))
+    watched.close()
+
+
+def test_a_folder_flooded_with_writes_is_polled_and_still_watched_for_names(folder):
+    notices, folders = [], [str(folder)]
+    watched = watch.FolderWatch(lambda *notice: notices.append(notice))
+    watched.watch(folders)
+    assert watched.covers(folders)
+
+    eventually(lambda: append(folder / "a.log", "step\n") or watched.outdated(folders))
+    watched.watch(folders)
+    (folder / "b.log").touch()
+
+    eventually(lambda: (str(folder / "b.log"), True) in notices)
+    assert not watched.covers(folders)
+    assert not watched.outdated(folders)
     watched.close()
 
 
