@@ -1,6 +1,5 @@
 """Starting, reloading and stopping. Signals set a flag; the loop acts on it."""
 
-import gc
 import os
 import resource
 import select
@@ -14,7 +13,7 @@ import msgspec
 import structlog
 
 from agent.config.schema import Config
-from agent.daemon import baseline
+from agent.daemon import baseline, heap
 from agent.daemon.commands import control_commands
 from agent.daemon.control import ControlServer
 from agent.daemon.engine import Engine
@@ -44,6 +43,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 class Daemon:
     def __init__(self, load_config: Callable[[], Config]) -> None:
         """Take the state folder and the port, or raise InputError."""
+        heap.share_one_arena()
         self._signals = _signal_pipe()
         self._load_config = load_config
         config = load_config()
@@ -75,9 +75,7 @@ class Daemon:
         self._engine.on_snapshot = routes.publish
         self._open_control_socket()
         self._server.start(routes)
-        # What start-up made lives for ever, so the collector need not walk it again.
-        gc.collect()
-        gc.freeze()
+        heap.freeze()
         for worker in self._workers.values():
             worker.start(
                 [self._workers[name] for name in worker.source.needs if name in self._workers]
@@ -89,13 +87,13 @@ class Daemon:
             collectors=list(self._workers),
         )
         self._notifier.send("READY=1")
-        self._loop()
+        self._loop(routes)
         self._stop()
 
-    def _loop(self) -> None:
+    def _loop(self, routes: Routes) -> None:
         poller = select.poll()
         poller.register(self._signals, select.POLLIN)
-        retried = time.monotonic()
+        retried = tidied = time.monotonic()
         while True:
             received = os.read(self._signals, 64) if poller.poll(_TICK_SECONDS * 1000) else b""
             if signal.SIGTERM in received or signal.SIGINT in received:
@@ -104,6 +102,7 @@ class Daemon:
                 self._reload()
             self._pause.lapse()
             self._engine.tick()
+            routes.prepare()
             self._last_tick = time.monotonic()
             self._notifier.send("WATCHDOG=1")
             self._state_problems.update(dict(self._state.store.problems))
@@ -112,6 +111,9 @@ class Daemon:
                 self._state.store.retry()
                 self._open_control_socket()
                 self._renew_credentials()
+            if self._last_tick - tidied >= heap.TIDY_SECONDS:
+                tidied = self._last_tick
+                heap.tidy()
 
     def _renew_credentials(self) -> None:
         """Certificates are renewed by tools that know nothing of this daemon."""

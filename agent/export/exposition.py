@@ -14,13 +14,10 @@ from agent.checks.view import CollectorState, NodeView
 from agent.export.metric import Metric, MetricGroup, Series
 from agent.export.metrics.agent import agent_series
 from agent.export.metrics.registry import GROUPS
+from agent.export.pace import Pace
 from agent.export.template import END_OF_OPENMETRICS, Template
 from agent.logs import Repeats
 
-_KEEP_READY_SECONDS = 600.0  # since a format was last asked for
-# Scrapes come at a steady pace, and what is made long before the next one is never sent. One that
-# comes early has its answer made for it.
-_LEAD_SECONDS = 6.0
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\x03"
 _LAST_DEFLATE_BLOCK = b"\x03\0"
 
@@ -83,23 +80,29 @@ class Exposition:
         self._agent = _Part()
         self._groups = {group: _Part() for group in GROUPS}
         self._ready: dict[Format, bytes] = {}
-        self._asked: dict[Format, tuple[float, float]] = {}  # when last, and after what gap
+        self._paces: dict[Format, Pace] = {}
         self._crashes = Repeats("metrics_crashed")
 
     def publish(self, snapshot: Snapshot) -> None:
         with self._lock:
             self._snapshot, self._current = snapshot, False
-            now = time.monotonic()
-            wanted = [
-                form
-                for form, (asked, gap) in self._asked.copy().items()
-                if gap - _LEAD_SECONDS <= now - asked < _KEEP_READY_SECONDS
-            ]
-            self._ready = {form: self._make(form) for form in wanted}
+            self._ready = {form: self._make(form) for form in self._due()}
+
+    def prepare(self) -> None:
+        for form in self._due():
+            self._ready_or_made(form)
 
     def body(self, form: Format) -> bytes:
+        if form not in self._paces:
+            self._paces[form] = Pace()
+        self._paces[form].note(time.monotonic())
+        return self._ready_or_made(form)
+
+    def _due(self) -> list[Format]:
         now = time.monotonic()
-        self._asked[form] = (now, now - self._asked.get(form, (now, 0.0))[0])
+        return [form for form, pace in self._paces.copy().items() if pace.is_due(now)]
+
+    def _ready_or_made(self, form: Format) -> bytes:
         if (ready := self._ready.get(form)) is None:
             with self._lock:
                 ready = self._ready[form] = self._make(form)
@@ -152,7 +155,8 @@ def _is_withdrawn(group: MetricGroup, view: NodeView) -> bool:
 
 def _deflate(text: bytes) -> bytes:
     """Give deflate blocks that end on a byte and need no others, so that they can be joined."""
-    compressor = zlib.compressobj(level=1, wbits=-zlib.MAX_WBITS)
+    # A line repeats the one before it, so small tables do, and the default ones are slow to clear.
+    compressor = zlib.compressobj(level=1, wbits=-12, memLevel=4)
     return compressor.compress(text) + compressor.flush(zlib.Z_SYNC_FLUSH)
 
 

@@ -43,6 +43,10 @@ class Routes:
         self._exposition.publish(shown)
         self._snapshot = shown
 
+    def prepare(self) -> None:
+        """Call once a second, so that a scrape finds its answer made."""
+        self._exposition.prepare()
+
     def __call__(self, request: Request) -> Response:
         if request.method not in ("GET", "HEAD"):
             return refusal(HTTPStatus.METHOD_NOT_ALLOWED, "Allow: GET, HEAD")
