@@ -8,6 +8,7 @@ from agent.runbook.fleet.siblings import GROUPED_BY
 from agent.runbook.fleet.survey import JobReport, Survey
 from agent.runbook.fleet.timeline import Event
 from agent.runbook.fleet.trouble import RAIL_WINDOW_SECONDS
+from agent.runbook.units import first_few
 
 _MOST_ROWS = 20
 _MOST_EVENTS = 100
@@ -91,7 +92,8 @@ class _Printer:
             (self._names([node.node]), *_figures(node), "; ".join(node.remarks) or None)
             for node in job.nodes
         ]
-        title = f"Job {_some(job.keys)}, {job.first_seen} to {job.last_seen}, most suspect first"
+        keys = first_few(job.keys, _MOST_NAMES)
+        title = f"Job {keys}, {job.first_seen} to {job.last_seen}, most suspect first"
         headers = ("Node", "Busy MHz (before)", "Throttled (before)", "Retries/min (before)")
         self._section(title, (*headers, "Remarks"), rows)
 
@@ -111,17 +113,11 @@ class _Printer:
     def _names(self, nodes: Sequence[str]) -> str:
         """A target that is scraped by its address also gets the name that it has for itself."""
         hosts = (self._survey.hostnames.get(node, "") for node in nodes)
-        return _some(
-            [
-                node if host.partition(".")[0] in node else f"{host} ({node})"
-                for node, host in zip(nodes, hosts, strict=True)
-            ]
-        )
-
-
-def _some(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+        names = [
+            node if host.partition(".")[0] in node else f"{host} ({node})"
+            for node, host in zip(nodes, hosts, strict=True)
+        ]
+        return first_few(names, _MOST_NAMES)
 
 
 def _told(event: Event) -> str:

@@ -8,12 +8,12 @@ from rich.console import Console
 from agent.checks.finding import Finding
 from agent.checks.nccl.wording import assignment, listed
 from agent.cli.terminal import console, plain, print_findings, table
+from agent.runbook.units import size_text
 from collectors.nccl.origins import SettingsFound
 from collectors.nccl.records import Communicator, HcaPort, LogSummary, Process, Tuning
 from collectors.text import counted
 
 _SHORT_ROWS = 8
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 _NO_TRANSPORTS = "The log shows no connection. NCCL logs them with NCCL_DEBUG=INFO, at first use."
 
 
@@ -105,7 +105,7 @@ def _communicator_row(communicator: Communicator) -> tuple[object, ...]:
 
 
 def _tuning_row(tuning: Tuning) -> tuple[object, ...]:
-    sizes = " to ".join(dict.fromkeys(map(_size, (tuning.min_bytes, tuning.max_bytes))))
+    sizes = " to ".join(dict.fromkeys(map(size_text, (tuning.min_bytes, tuning.max_bytes))))
     return tuning.collective, sizes, tuning.algorithm, tuning.protocol, tuning.calls
 
 
@@ -121,11 +121,6 @@ def _link_rows(process: Process) -> Iterable[tuple[object, ...]]:
             listed(link.peers) or None,
             link.count,
         )
-
-
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return f"{count / 1024**power:.4g} {_UNITS[power]}"
 
 
 def _print_pairs(out: Console, pairs: Iterable[tuple[str, str]]) -> None:

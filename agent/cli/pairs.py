@@ -99,11 +99,11 @@ def classify(
 @json_option
 def sweep(**options: Any) -> int:
     """Measure both directions of every pair, in rounds of disjoint pairs, and classify them."""
-    from agent.runbook.launch.folder import replace_file
     from agent.runbook.launch.runner import signals_as_interrupts
     from agent.runbook.pairs.review import review
     from agent.runbook.pairs.start import SweepOrder, planned_rounds, run_sweep
     from agent.runbook.pairs.textfile import as_textfile
+    from agent.runbook.saving import replace_file
 
     if options["out"] is None and not options["dry_run"]:
         raise InputError("name a folder for the results with --out DIR")

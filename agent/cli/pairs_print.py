@@ -11,6 +11,7 @@ from agent.runbook.pairs.grades import Grade
 from agent.runbook.pairs.heat import HeatMap
 from agent.runbook.pairs.review import Reviewed
 from agent.runbook.pairs.suspects import Suspect
+from agent.runbook.units import first_few
 from collectors.pairs.matrix import Direction
 from collectors.text import printable
 
@@ -86,6 +87,5 @@ def _print_suspects(out: Console, title: str, suspects: Sequence[Suspect]) -> No
 
 def _print_directions(out: Console, title: str, directions: Sequence[Direction]) -> None:
     if directions:
-        listed = ", ".join(f"{a} > {b}" for a, b in directions[:_LISTED_PAIRS])
-        more = len(directions) - _LISTED_PAIRS
-        out.print(plain(f"{title}: {listed}" + (f" and {more} more" if more > 0 else "")))
+        listed = first_few([f"{a} > {b}" for a, b in directions], _LISTED_PAIRS)
+        out.print(plain(f"{title}: {listed}"))

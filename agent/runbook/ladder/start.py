@@ -22,6 +22,7 @@ from agent.runbook.launch.launcher import address_towards
 from agent.runbook.launch.probes import Probe
 from agent.runbook.launch.runner import Runner
 from agent.runbook.measure.run_profile import run_profile
+from agent.runbook.saving import indented_json
 from collectors.errors import InputError
 from collectors.pairs.run_files import FORMAT_VERSION
 
@@ -84,7 +85,7 @@ def run_ladder(
             baseline=str(order.record.folder) if order.record else None,
             rungs=rungs,
         )
-        folder.write("result.json", msgspec.json.format(msgspec.json.encode(result)) + b"\n")
+        folder.write("result.json", indented_json(result))
         return result
 
 

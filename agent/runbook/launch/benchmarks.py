@@ -20,7 +20,7 @@ _BANDWIDTH_BYTES = 65536
 _LATENCY_BYTES = 2
 _LATENCY_SECONDS = 2
 # About a second, as in NCCL. With perftest's own 67 ms, a short stall counts as a retry.
-_ACK_TIMEOUT = ("-u", "18")
+_QP_TIMEOUT = 18
 
 
 class Endpoint(msgspec.Struct, frozen=True):
@@ -49,6 +49,7 @@ class Benchmarks(msgspec.Struct, frozen=True, kw_only=True):
             message_bytes=_BANDWIDTH_BYTES if bandwidth else _LATENCY_BYTES,
             seconds=self.seconds if bandwidth else _LATENCY_SECONDS,
             dmabuf=sender.inventory.perftest.dmabuf and receiver.inventory.perftest.dmabuf,
+            qp_timeout=_QP_TIMEOUT,
         )
         within_host = sender.host == receiver.host
         address = receiver.inventory.address or receiver.host.rpartition("@")[2]
@@ -60,7 +61,7 @@ class Benchmarks(msgspec.Struct, frozen=True, kw_only=True):
         def on(end: Endpoint, words: list[str]) -> Command:
             cuda = self.libraries | visible_gpus(range(end.inventory.gpus))
             return Command(
-                words=(end.inventory.tools.get(program, program), *_ACK_TIMEOUT, *words[1:]),
+                words=(end.inventory.tools.get(program, program), *words[1:]),
                 hosts=(end.host,),
                 variables=cuda if gpu_memory else {},
             )

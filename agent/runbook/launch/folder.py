@@ -2,35 +2,15 @@
 
 import contextlib
 import fcntl
-import os
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
+from agent.runbook.saving import indented_json, replace_file, writing
 from collectors.errors import InputError
 from collectors.pairs.run_files import JOURNAL
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
-def replace_file(path: Path, content: bytes) -> None:
-    """Write a file that a reader sees whole or not at all."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    with writing(path):
-        try:
-            partial.write_bytes(content)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
 
 
 class RunFolder:
@@ -58,7 +38,7 @@ class RunFolder:
             self._journal.close()
 
     def write_manifest(self, document: object) -> None:
-        replace_file(self.manifest, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+        replace_file(self.manifest, indented_json(document))
 
     def append(self, entry: object) -> None:
         with self._appending, writing(self.path / JOURNAL):

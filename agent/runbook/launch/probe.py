@@ -26,7 +26,7 @@ from agent.runbook.launch.benchmarks import PROGRAMS
 from agent.runbook.launch.inventory import Inventory, Rail
 from agent.runbook.launch.probe_messages import ANSWER_PREFIX, Observed, Question, Request
 from agent.runbook.launch.process import GRACE_SECONDS
-from agent.runbook.measure.competing import competing_work
+from agent.runbook.measure.competing import competing_work, gpu_process_names
 from agent.runbook.measure.deltas import counter_deltas
 from agent.runbook.measure.links import node_links
 from agent.runbook.measure.run_profile import nccl_settings
@@ -34,7 +34,6 @@ from agent.selftest.perftest import BANDWIDTH_PROGRAM, capabilities, choose_gid
 from collectors.errors import InputError
 from collectors.rdma.gids import read_gids
 from collectors.rdma.records import RdmaPort
-from collectors.sysfs import read_text
 from collectors.topology.paths import nearest_gpu
 
 _COLLECTORS = ("gpu", "rdma", "ethtool", "pcie", "kernel", "topology")
@@ -91,7 +90,7 @@ class Session:
         # No test has run here since the last sample, so any traffic since is another's.
         time.sleep(max(0, since + _WATCH_SECONDS - time.monotonic()))
         now = self._sample()
-        busy = next(competing_work(now.view, _process_names(now.view)), "")
+        busy = next(competing_work(now.view, gpu_process_names(now.view)), "")
         if question is Question.BEFORE:
             return Observed(busy=busy)
         return msgspec.structs.replace(_inventory(now, self._config, self._request), busy=busy)
@@ -197,11 +196,6 @@ def _rail(view: NodeView, port: RdmaPort, model: str | None, gpus: list[str]) ->
         gid_index=gid.index if gid else None,
         gpu=gpus.index(gpu.address) if gpu and gpu.address in gpus else None,
     )
-
-
-def _process_names(view: NodeView) -> dict[int, str]:
-    pids = (p.pid for gpu in view.gpu.gpus for p in gpu.processes) if view.gpu else ()
-    return {pid: read_text(Path(f"/proc/{pid}/comm")) or "" for pid in pids}
 
 
 def _help_text(program: str | None) -> str:

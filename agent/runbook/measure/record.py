@@ -16,6 +16,7 @@ from agent.checks.catalogue.nccl import NCCL_SOCKET_FALLBACK
 from agent.checks.finding import Finding
 from agent.runbook.measure.deltas import Deltas
 from agent.runbook.measure.links import Link
+from agent.runbook.saving import indented_json, replace_file
 from collectors.errors import InputError
 from collectors.text import read_saved_text
 from collectors.topology.model import Topology
@@ -100,9 +101,7 @@ def claim_folder(folder: Path) -> None:
 
 def save(path: Path, record: Measurement | Topology) -> None:
     """Replace the file in one step, so that a kill leaves the earlier record whole."""
-    draft = path.with_suffix(".new")
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(record)) + b"\n")
-    draft.replace(path)
+    replace_file(path, indented_json(record))
 
 
 def read_measurement(folder: Path) -> Measurement:

@@ -15,7 +15,7 @@ from agent.checks.view import CollectorState, NodeView
 from agent.config.schema import Config
 from agent.daemon.oneshot import OneShot
 from agent.runbook.measure import record
-from agent.runbook.measure.competing import competing_work
+from agent.runbook.measure.competing import competing_work, gpu_process_names
 from agent.runbook.measure.deltas import counter_deltas
 from agent.runbook.measure.execution import Echo, Ending, Interruption, execute
 from agent.runbook.measure.links import node_links, worst_links
@@ -25,7 +25,6 @@ from agent.runbook.measure.run_profile import affects_result, nccl_settings, run
 from collectors.errors import InputError
 from collectors.reports.files import MAX_OUTPUT_BYTES
 from collectors.reports.nccl_json import without_foreign_environment
-from collectors.sysfs import read_text
 from collectors.text import printable
 
 _COLLECTORS = ("gpu", "rdma", "ethtool", "pcie", "topology")
@@ -119,11 +118,7 @@ class _Session:
         time.sleep(_QUIET_SECONDS)
         self._latest = self._node.sample()
         view = self._latest.view
-        pids = {
-            process.pid for gpu in (view.gpu.gpus if view.gpu else ()) for process in gpu.processes
-        }
-        names = {pid: read_text(view.config.root_path / f"proc/{pid}/comm") or "" for pid in pids}
-        return list(competing_work(view, names))
+        return list(competing_work(view, gpu_process_names(view)))
 
     def _save(self, **changes: object) -> None:
         self.measurement = replace(self.measurement, **changes)

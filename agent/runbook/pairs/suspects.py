@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from agent.runbook.pairs.grades import Grade, Graded, members
+from agent.runbook.units import first_few
 
 MAX_SUSPECTS = 5
 _NAMED_PEERS = 6
@@ -129,8 +130,7 @@ class Cover:
 
     def _peers(self, pairs: list[tuple[int, int]]) -> str:
         names = [self._graded.nodes[j] for j in sorted({j for _, j in pairs})]
-        more = len(names) - _NAMED_PEERS
-        return ", ".join(names[:_NAMED_PEERS]) + (f" and {more} more" if more > 0 else "")
+        return first_few(names, _NAMED_PEERS)
 
     def worst_pair(self, candidate: _Candidate) -> tuple[int, int] | None:
         """Give the slowest direction across a suspect's boundary."""
