@@ -1,19 +1,11 @@
-"""Each job's findings, which hold while it runs and for a quiet period after."""
+"""What each job's log, settings and launch show."""
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
 from agent.checks.catalogue.nccl import NCCL_INIT_SECONDS
-from agent.checks.finding import (
-    EXCERPT_PREFIX,
-    MAX_EVIDENCE_LINES,
-    CannotTell,
-    Hold,
-    Observation,
-    Verdict,
-)
+from agent.checks.finding import CannotTell, Observation, Verdict
 from agent.checks.jobs.launch import judge_launch
+from agent.checks.jobs.lifetime import of_each_job
 from agent.checks.nccl.logs import judge_log
 from agent.checks.view import NodeView
 from collectors.jobs.records import Job, JobsSample
@@ -23,26 +15,11 @@ _NO_LOG = LogSummary()
 
 
 def job_findings(view: NodeView) -> Iterator[Verdict]:
-    if view.nccl is None or not view.nccl.complete:
+    sample = view.nccl
+    if sample is None:
         yield CannotTell()
-    if view.nccl is None:
-        return
-    for job in view.nccl.jobs:
-        if job.stale:
-            yield CannotTell(job.key)
-        for observation in _judge(job, view.nccl, view):
-            yield for_job(observation, job)
-
-
-def for_job(observation: Observation, job: Job) -> Observation:
-    """Tie a finding's life to its job's, and name the file if that is all that is known of it."""
-    if job.since is None:
-        paths = tuple(f"{EXCERPT_PREFIX}from {path}" for path in job.log_paths[:1])
-        evidence = (*observation.evidence[: MAX_EVIDENCE_LINES - 1], *paths)
-        observation = replace(observation, evidence=evidence)
-    if job.ended is None:
-        return replace(observation, hold=Hold.WHILE_TRUE, happened=None)
-    return replace(observation, hold=Hold.QUIET_PERIOD, happened=job.ended)
+    else:
+        yield from of_each_job(sample, lambda job: _judge(job, sample, view))
 
 
 def _judge(job: Job, sample: JobsSample, view: NodeView) -> Iterator[Observation]:

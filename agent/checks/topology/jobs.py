@@ -1,6 +1,7 @@
 """What a job's NCCL saw of the node, and the topology file that it was given."""
 
 from collections.abc import Iterator
+from functools import cache
 
 import msgspec
 
@@ -10,6 +11,7 @@ from agent.checks.catalogue.topology import (
     NCCL_TOPOLOGY_FLAT,
 )
 from agent.checks.finding import CannotTell, Observation, Verdict
+from agent.checks.jobs.lifetime import of_each_job
 from agent.checks.topology.common import headline, is_virtual, watched
 from agent.checks.topology.contradictions import contradictions, matched
 from agent.checks.topology.fit import Misfit, misfit
@@ -38,21 +40,33 @@ _verdicts: dict[int, tuple[Verdict, ...]] = {}
 
 
 def job_topologies(view: NodeView) -> Iterator[Verdict]:
-    if view.nccl is None or view.topology is None:
+    topology = view.topology
+    if view.nccl is None or topology is None:
+        # After a restart, one of the two collectors reports before the other.
+        if {"nccl", "topology"} <= set(view.config.collectors):
+            yield CannotTell()
         return
-    jobs = [j for j in view.nccl.jobs if j.topology_dump or j.topology_print or j.topology_file]
-    if not jobs:
-        return
-    accepted = view.baseline.topology and watched(view.baseline.topology, view)
-    node = _Node(view.topology.topology, accepted, is_virtual(view), _may_have_gpudirect(view))
-    node_key = hash(node)
-    for job in jobs:
-        key = hash((node_key, job.key, job.topology_dump, job.topology_print, job.topology_file))
-        verdicts = _verdicts.pop(key, None)
-        _verdicts[key] = tuple(_judge(job, node)) if verdicts is None else verdicts
-        yield from _verdicts[key]
-        if len(_verdicts) > _MOST_REMEMBERED:
-            del _verdicts[next(iter(_verdicts))]
+
+    @cache
+    def node_and_key() -> tuple[_Node, int]:
+        accepted = view.baseline.topology and watched(view.baseline.topology, view)
+        node = _Node(topology.topology, accepted, is_virtual(view), _may_have_gpudirect(view))
+        return node, hash(node)
+
+    def judge(job: Job) -> tuple[Verdict, ...]:
+        has_topology = job.topology_dump or job.topology_print or job.topology_file
+        return _remembered(job, *node_and_key()) if has_topology else ()
+
+    yield from of_each_job(view.nccl, judge)
+
+
+def _remembered(job: Job, node: _Node, node_key: int) -> tuple[Verdict, ...]:
+    key = hash((node_key, job.key, job.topology_dump, job.topology_print, job.topology_file))
+    verdicts = _verdicts.pop(key, None)
+    _verdicts[key] = tuple(_judge(job, node)) if verdicts is None else verdicts
+    if len(_verdicts) > _MOST_REMEMBERED:
+        del _verdicts[next(iter(_verdicts))]
+    return _verdicts[key]
 
 
 def _may_have_gpudirect(view: NodeView) -> bool:
