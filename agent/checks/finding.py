@@ -118,6 +118,7 @@ class Rule(msgspec.Struct, frozen=True, kw_only=True):
     evidence: str
     action: str
     hold: Hold = Hold.WHILE_TRUE
+    lasts: str = ""  # for the manual, where the check ends the finding otherwise than `hold` says
     thresholds: tuple[Threshold, ...] = ()
 
     def observe(

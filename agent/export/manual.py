@@ -15,12 +15,17 @@ _CLEARS = {
     Hold.QUIET_PERIOD: "clears after the quiet period",
     Hold.LATCHED: "holds until a reboot, a seen reset or `ack`",
 }
+_CLEARS_WITH_ITS_JOB = "clears when it is no longer true, or a quiet period after its job ends"
 
 _FINDINGS = """
-A finding has a `code`, `severity`, `scope`, `subject`, `summary`, `evidence`, `action`, the
-[ladder](ladder.md)'s `rung`, `since`, and the `jobs` that use its device. The severity and action
-below are the usual ones; a finding carries its own. [Operating](operating.md) says how findings
-make the node's status, and how they clear.
+A finding has a `code`, `severity`, `scope`, `subject`, `summary`, `evidence`, `action`, `rung`,
+`since`, and the `jobs` that use its device. The severity, action and rung below are the usual ones;
+a finding carries its own.
+
+- The *scope* says whose trouble it is: the node's, a job's, or the agent's own.
+  [Operating](operating.md#the-nodes-status) says how each counts for the node's status.
+- The *rung* is the layer of the [ladder](ladder.md#rungs) that tests for this fault.
+- The *quiet period* is 15 minutes, unless `quiet_period_seconds` is set.
 """
 _METRICS = """
 A `_total` counts growth since the agent first saw that counter. It starts at 0 and does not go down
@@ -34,10 +39,11 @@ paused. The `class` of a counter is `traffic`, `link`, `retry`, `discard`, `cong
 `application` or `other`, and may change between releases.
 """
 _CONFIGURATION = f"""
-Every key is optional. The file is TOML of at most 1 MiB, from `--config` or else `{DEFAULT_FILE}`;
-flags win over it. `fabricwatch config default` prints all keys, and `fabricwatch config check FILE`
-validates a file. SIGHUP reloads it, and a bad file keeps the old config. `listen`, `state_dir`,
-`root` and `collectors` need a restart.
+Every key is optional. The file is TOML of at most 1 MiB, from `--config` or else
+`{DEFAULT_FILE}`; flags win over it. `fabricwatch config default` prints all keys, and
+`fabricwatch config check FILE` validates a file. `systemctl reload fabricwatch`, or SIGHUP, reloads
+it; with a bad file the daemon keeps its old config. `listen`, `state_dir`, `root` and `collectors`
+need a restart.
 
 ```toml
 ignore_devices = ["mlx5_bond_*", "0000:9a:00.*"]
@@ -66,9 +72,10 @@ def _findings() -> Iterable[str]:
 
 
 def _section(rule: Rule) -> str:
+    usual = _CLEARS_WITH_ITS_JOB if rule.scope is Scope.JOB else _CLEARS[rule.hold]
     lines = [
         f"## {rule.code}\n",
-        f"{rule.title}. Rung {rule.rung}; {_CLEARS[rule.hold]}.\n",
+        f"{rule.title}. Rung {rule.rung}; {rule.lasts or usual}.\n",
         f"- **Meaning.** {rule.meaning}",
         f"- **Evidence.** {rule.evidence}",
         f"- **Action.** {rule.action}",

@@ -10,6 +10,7 @@ SLOW_PERCENT = Threshold(
 CRITICAL_PERCENT = Threshold(
     "selftest_critical_percent", 0, "The drop from which a slow result is critical; 0: none is."
 )
+_UNTIL_IT_PASSES = "holds until the test passes, also across a reboot"
 
 SELFTEST_FAILED = Rule(
     code="selftest_failed",
@@ -17,6 +18,7 @@ SELFTEST_FAILED = Rule(
     scope=Scope.NODE,
     rung=Rung.NODE,
     hold=Hold.LATCHED,
+    lasts=_UNTIL_IT_PASSES,
     title="A self-test failed",
     meaning=(
         "On an idle node, a test got wrong data, an error or no answer. The finding stays until "
@@ -32,6 +34,7 @@ SELFTEST_SLOW = Rule(
     scope=Scope.NODE,
     rung=Rung.NODE,
     hold=Hold.LATCHED,
+    lasts=_UNTIL_IT_PASSES,
     title="A self-test is slow",
     meaning=(
         "Three times in a row, a device had less bandwidth than in its accepted runs or than its "
