@@ -14,6 +14,7 @@ from agent.checks.view import NodeView
 from collectors.counters import CounterKey
 from collectors.pcie.aer import CORRECTABLE, FATAL, NONFATAL
 from collectors.pcie.records import PciDevice, Role
+from collectors.text import counted
 
 _THRESHOLDS = {
     CORRECTABLE: CORRECTABLE_PER_MINUTE,
@@ -58,7 +59,7 @@ def _observation(device: PciDevice, key: CounterKey, count: int, view: NodeView)
         action = _OFF_PATH.replace("ADDRESS", device.address)
     elif key.name == FATAL:
         severity, action = Severity.CRITICAL, _DRAIN_NOW
-    errors = f"{count} {_WORDS[key.name]} PCIe error{'' if count == 1 else 's'}"
+    errors = counted(count, f"{_WORDS[key.name]} PCIe error")
     return PCIE_ERRORS_GROWING.observe(
         subject=device.address,
         summary=f"{label(device, view)} reported {errors}"
