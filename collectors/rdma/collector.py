@@ -75,6 +75,7 @@ class RdmaCollector:
         for name in set(self._readers) - set(self._wanted):
             if not self._rounds.is_running(name):
                 self._readers.pop(name).close()
+                self._rounds.forget(name)
                 self._latest.pop(name, None)
                 self._rest_until.pop(name, None)
 

@@ -77,10 +77,14 @@ class Rounds(Generic[Result]):
         self._patience = patience
         self._worker: _Worker[Result] | None = None
         self._aside: dict[str, _Errand[Result]] = {}
+        self._slow: set[str] = set()
 
     def run(self, tasks: Mapping[str, Callable[[], Result]]) -> dict[str, Result]:
         """Return the results that there are. A late one comes with a later round."""
         results = self._collect_late(tasks)
+        for name in self._slow.intersection(tasks).difference(self._aside):
+            errand = self._aside[name] = _Errand(tasks[name])
+            threading.Thread(target=errand.run, name=f"rdma-{name}", daemon=True).start()
         errands = {name: _Errand(task) for name, task in tasks.items() if name not in self._aside}
         self._work_through(deque(errands.values()))
         for name, errand in errands.items():
@@ -93,6 +97,10 @@ class Rounds(Generic[Result]):
     def is_running(self, name: str) -> bool:
         return name in self._aside and self._aside[name].seconds is None
 
+    def forget(self, name: str) -> None:
+        self._slow.discard(name)
+        self._aside.pop(name, None)
+
     def close(self) -> None:
         if self._worker is not None:
             self._worker.dismiss()
@@ -104,10 +112,12 @@ class Rounds(Generic[Result]):
             if errand.seconds is None:
                 continue
             del self._aside[name]
-            if name in tasks and errand.seconds > self._patience:
+            if errand.seconds <= self._patience:
+                self._slow.discard(name)
+                continue
+            self._slow.add(name)
+            if name in tasks:
                 results[name] = errand.result()
-                again = self._aside[name] = _Errand(tasks[name])
-                threading.Thread(target=again.run, name=f"rdma-{name}", daemon=True).start()
         return results
 
     def _work_through(self, queue: deque[_Errand[Result]]) -> None:
