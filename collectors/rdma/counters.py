@@ -38,6 +38,10 @@ class CounterFiles:
                 if name != _NOT_A_COUNTER and name.isprintable():
                     paths.setdefault(CounterKey("rdma", device.name, port, name), f"{group}/{name}")
         self._keys = list(paths)
+        # Other link layers often have hw_counters/ alone, and lack nothing.
+        infiniband = (port for port in device.ports if port.link_layer == "InfiniBand")
+        whole = all(list_names(folder / f"ports/{port.number}/counters") for port in infiniband)
+        self._lacking = () if whole else ("counters/",)
         self._rows = [describe(device.driver, key.name) for key in paths]
         self._has_gauges = any(row.kind is CounterClass.GAUGE for row in self._rows)
         self._identity = device.guid or ""
@@ -72,10 +76,10 @@ class CounterFiles:
 
     def _sort(self) -> None:
         present = self.readings = list(filter(None, self._latest))
-        self.unreadable = ()
+        self.unreadable = self._lacking
         if len(present) < len(self._keys):
             missing = {key.name for key in compress(self._keys, map(not_, self._latest))}
-            self.unreadable = tuple(sorted(missing))
+            self.unreadable += tuple(sorted(missing))
         if self._has_gauges:
             self.readings = [each for each in present if each.kind is not CounterClass.GAUGE]
             self.gauges = [each for each in present if each.kind is CounterClass.GAUGE]

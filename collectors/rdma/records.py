@@ -45,6 +45,13 @@ class RdmaPort(msgspec.Struct, frozen=True, kw_only=True):
         return self.state in (PortState.ACTIVE, PortState.ACTIVE_DEFER)
 
     @property
+    def unreadable(self) -> str | None:
+        """The file that gave no number, if the port cannot be judged without it."""
+        if self.state is None:
+            return "state"
+        return "rate" if self.active and self.rate_gbps is None else None
+
+    @property
     def state_name(self) -> str:
         return next((state.name for state in PortState if state == self.state), "unknown")
 

@@ -15,6 +15,7 @@ from collectors.rdma.counters import CounterFiles
 from collectors.rdma.devices import read_devices
 from collectors.rdma.gids import read_gids
 from collectors.rdma.rounds import Rounds
+from tests.support.command import eventually
 
 
 def series(watching, name, **labels):
@@ -66,6 +67,27 @@ def test_an_unreadable_counter_is_left_out_and_its_return_is_no_reset(node, watc
     node.write(path, 502)
     watching.sample()
     assert series(watching, "events_total", device="mlx5_0", counter="symbol_error") == [2]
+
+
+def test_values_that_cannot_be_read_are_logged_once_and_raise_nothing(node, start_daemon):
+    node.write(node.counter(0, "symbol_error"), "N/A (no PMA)")
+    shutil.rmtree(node.device(1) / "ports/1/counters")
+    (node.device(2) / "ports/1/rate").unlink()
+    (node.device(2) / "ports/1/rate").mkdir()  # opens, and then fails to be read
+    daemon = start_daemon(root=node.root, collectors="rdma")
+    for _ in range(3):
+        daemon.wait_for_sample("rdma")
+
+    logged = {event["subject"]: event["detail"] for event in daemon.events("rdma_unreadable")}
+    assert logged == {
+        "mlx5_0": "no number in symbol_error",
+        "mlx5_1": "no number in counters/",
+        "mlx5_2:1": "no number in rate",
+    }
+    assert len(daemon.events("rdma_unreadable")) == len(logged)
+    assert daemon.health()["status"] == "ok"
+    assert len(daemon.series("fabricwatch_rdma_port_active")) == node.rails
+    assert len(daemon.series("fabricwatch_rdma_port_rate_bytes_per_second")) == node.rails - 1
 
 
 def test_a_file_that_keeps_failing_is_tried_once_in_ten_minutes(tmp_path):
@@ -179,6 +201,22 @@ def test_a_blocked_task_runs_once_and_comes_back_when_it_is_quick_again():
         results = rounds.run(tasks)
     assert results == {"hung": "late", "well": "fresh"}
     rounds.close()
+
+
+def test_a_task_that_is_always_slow_stays_off_the_shared_thread_after_a_rest():
+    threads = []
+
+    def slow():
+        threads.append(threading.current_thread().name)
+        time.sleep(0.3)
+
+    rounds = Rounds(patience=0.1)
+    for tasks in ({"slow": slow}, {}, {"slow": slow}):
+        rounds.run(tasks)
+        eventually(lambda: not rounds.is_running("slow"))
+    rounds.close()
+
+    assert threads == ["rdma-reader", "rdma-slow"]
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def unreadable_ports(view: NodeView) -> Iterator[CannotTell]:
             yield CannotTell(name)
     for device in view.rdma.devices:
         for port in device.ports:
-            if port.state is None or (port.active and port.rate_gbps is None):
+            if port.unreadable:
                 yield CannotTell(port.name)
 
 

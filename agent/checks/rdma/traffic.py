@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from itertools import compress
-from operator import attrgetter
 
 from collectors.counter_table import Role, Row
 from collectors.counters import CounterClass, CounterKey
@@ -25,24 +23,28 @@ def described(sample: RdmaSample, growth: Growth) -> Iterator[tuple[CounterKey, 
 
 def port_bytes(sample: RdmaSample, growth: Growth) -> dict[str, dict[Role, float]]:
     """Bytes by port and direction: from counters/ where they are there, and never from both."""
-    standard: dict[str, dict[Role, float]] = {}
-    by_driver: dict[str, dict[Role, float]] = {}
-    of_bytes = dict(
-        compress(growth.items(), map(_may_count_bytes, map(attrgetter("name"), growth)))
-    )
-    for key, row, amount in described(sample, of_bytes):
-        if row.role in BYTE_ROLES and key.port:
-            in_words = key.name in WORD_COUNTERS
-            sums = (standard if in_words else by_driver).setdefault(key.place, {})
-            sums[row.role] = sums.get(row.role, 0) + amount * (4 if in_words else 1)
-    return {
-        port: by_driver.get(port, {}) | standard.get(port, {}) for port in (*standard, *by_driver)
-    }
+    drivers = tuple([(device.name, device.driver) for device in sample.devices])
+    sums: dict[str, dict[Role, float]] = {}
+    for key, port, direction, unit in _byte_counters(drivers, tuple(growth)):
+        directions = sums.setdefault(port, {})
+        directions[direction] = directions.get(direction, 0) + growth[key] * unit
+    return sums
 
 
-@lru_cache(maxsize=4096)
-def _may_count_bytes(name: str) -> bool:
-    return describe(None, name).role in BYTE_ROLES
+@lru_cache(maxsize=4)
+def _byte_counters(
+    drivers: tuple[tuple[str, str | None], ...], keys: tuple[CounterKey, ...]
+) -> list[tuple[CounterKey, str, Role, int]]:
+    """Give the key, port, direction and unit of each counter that is to be summed."""
+    driver_of = dict(drivers)
+    found = [
+        (key, key.place, role, 4 if key.name in WORD_COUNTERS else 1)
+        for key in keys
+        if key.port and key.device in driver_of
+        if (role := describe(driver_of[key.device], key.name).role) in BYTE_ROLES
+    ]
+    standard = {(port, direction) for key, port, direction, _ in found if key.name in WORD_COUNTERS}
+    return [each for each in found if each[0].name in WORD_COUNTERS or each[1:3] not in standard]
 
 
 def error_growth(sample: RdmaSample, growth: Growth) -> dict[str, float]:

@@ -3,8 +3,6 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
-from itertools import compress
-from operator import attrgetter
 
 import msgspec
 import structlog
@@ -37,6 +35,8 @@ class RdmaSource(Source):
         self._link_up: dict[str, bool] = {}
         self._link_drops: Counter[str] = Counter()
         self._link_changed = False
+        self._seen: object = None
+        self._record = RdmaSample()
 
     def sample(self) -> Sample:
         config = self.context.view().config
@@ -50,7 +50,13 @@ class RdmaSource(Source):
         failure = (
             "" if record.devices else f"a read of {', '.join(record.blocked)} has not returned"
         )
-        return Sample(self._with_history(record, readings), readings, failure)
+        link_downed = [each for each in readings if each.key.name == "link_downed"]
+        if everything or self._record.drops or (record, link_downed) != self._seen:
+            self._seen, self._record = (
+                (record, link_downed),
+                self._with_history(record, link_downed),
+            )
+        return Sample(self._record, readings, failure)
 
     def descriptors(self) -> Sequence[int]:
         return (self._events.fileno(),) if self._events else ()
@@ -74,11 +80,10 @@ class RdmaSource(Source):
                 self._link_changed = True
         return self._link_changed
 
-    def _with_history(self, record: RdmaSample, readings: Sequence[Reading]) -> RdmaSample:
+    def _with_history(self, record: RdmaSample, link_downed: Sequence[Reading]) -> RdmaSample:
         ports = record.ports
-        counts_drops = map("link_downed".__eq__, map(attrgetter("key.name"), readings))
-        link_downed = {each.key.place: each.value for each in compress(readings, counts_drops)}
-        drops = self._drops.update(ports, link_downed, self._link_drops, self.context.clock.wall())
+        counted = {each.key.place: each.value for each in link_downed}
+        drops = self._drops.update(ports, counted, self._link_drops, self.context.clock.wall())
         self._link_drops.clear()
         # An IPoIB interface can be set down while its port stays up, so only RoCE's count.
         self._link_up = {
@@ -96,6 +101,9 @@ class RdmaSource(Source):
         for device in record.devices:
             if device.unreadable:
                 problems[device.name] = f"no number in {', '.join(device.unreadable)}"
+            for port in device.ports:
+                if port.unreadable:
+                    problems[port.name] = f"no number in {port.unreadable}"
         self._unreadable.update(problems)
         if record.management and record.management != self._management:
             structlog.get_logger().info(
