@@ -19,8 +19,8 @@ from benchmarks.rig import (
     lab_tree,
     pss_mib,
     report,
-    running_daemon,
 )
+from tests.support.daemon import running_daemon
 
 SCRAPE_SECONDS = 15
 WARM_UP_SCRAPES = 2

@@ -16,7 +16,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks.rig import Scraper, cpu_seconds, family, pss_mib, report, running_daemon
+from benchmarks.rig import Scraper, cpu_seconds, family, pss_mib, report
+from tests.support.daemon import running_daemon
 
 SAMPLE_SECONDS = 5  # the default interval, so that each run holds one sample
 

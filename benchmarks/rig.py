@@ -11,7 +11,6 @@ from pathlib import Path
 import psutil
 
 from agent.demo.node import SimulatedNode
-from tests.support.daemon import Daemon
 from tests.support.nvml import ALL_LINKS, StandInNvml
 
 TRAFFIC = {
@@ -96,17 +95,6 @@ def busy_node(folder, root, rails, jobs):
             process.wait()
 
 
-@contextmanager
-def running_daemon(folder, **options):
-    daemon = Daemon(folder / "daemon", state_dir=folder / "state", **options)
-    try:
-        daemon.wait_until_serving()
-        daemon.wait(lambda: daemon.health()["status"] != "unknown")
-        yield daemon
-    finally:
-        daemon.close()
-
-
 def family(pid):
     parent = psutil.Process(pid)
     return [parent, *parent.children(recursive=True)]
@@ -129,17 +117,27 @@ class Scraper:
         encoding = "gzip" if gzip else "identity"
         request = f"GET /metrics HTTP/1.1\r\nHost: node\r\nAccept-Encoding: {encoding}\r\n\r\n"
         self._request = request.encode()
+        # Kept, since mapping a new one would take longer than the answer does.
+        self._buffer = bytearray(2**23)
 
     def scrape(self):
         """Return the seconds until the last byte."""
         started = time.perf_counter()
         self._socket.sendall(self._request)
-        head, _, body = self._socket.recv(2**20).partition(b"\r\n\r\n")
-        assert head.startswith(b"HTTP/1.1 200"), head
-        length = head.lower().partition(b"content-length:")[2].split()
-        while len(body) < int(length[0]) if length else not body.endswith(b"\r\n0\r\n\r\n"):
-            body += self._socket.recv(2**20)
-        return time.perf_counter() - started
+        size = 0
+        while not (size and self._is_whole(size)):
+            received = self._socket.recv_into(memoryview(self._buffer)[size:])
+            arrived = time.perf_counter()
+            assert received, "the server closed the connection"
+            size += received
+        assert self._buffer.startswith(b"HTTP/1.1 200"), self._buffer[:200]
+        return arrived - started
+
+    def _is_whole(self, size):
+        head = self._buffer[: self._buffer.index(b"\r\n\r\n", 0, size) + 4]
+        if length := head.lower().partition(b"content-length:")[2].split():
+            return size >= len(head) + int(length[0])
+        return self._buffer.endswith(b"\r\n0\r\n\r\n", 0, size)
 
 
 def report(figure, value, target, met):

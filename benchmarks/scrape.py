@@ -10,8 +10,9 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from benchmarks.rig import Scraper, Traffic, cpu_seconds, lab_tree, pss_mib, report, running_daemon
+from benchmarks.rig import Scraper, Traffic, cpu_seconds, lab_tree, pss_mib, report
 from tests.support.command import eventually, free_port
+from tests.support.daemon import running_daemon
 
 INTERVAL = 0.1
 

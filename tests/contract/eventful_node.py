@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from agent.demo.node import SimulatedNode
 from tests.reports.samples import socket_log
-from tests.support.daemon import Daemon
+from tests.support.daemon import running_daemon
 from tests.support.gpu_libraries import StandInGpus, build_libraries
 
 XID = "3,900,5000000,-;NVRM: Xid (PCI:0000:18:00): 48, pid=1, name=trainer, double bit error\n"
@@ -20,16 +20,8 @@ def lay_out(folder):
     return node, StandInGpus(folder, build_libraries(folder / "libraries"), gpus=2)
 
 
-@contextmanager
 def daemon_on(folder, node, gpus):
-    options = {"root": node.root, "config": CONFIG, "env": gpus.env}
-    daemon = Daemon(folder / "daemon", state_dir=folder / "state", **options)
-    try:
-        daemon.wait_until_serving()
-        daemon.wait(lambda: daemon.health()["status"] != "unknown")
-        yield daemon
-    finally:
-        daemon.close()
+    return running_daemon(folder, root=node.root, config=CONFIG, env=gpus.env)
 
 
 @contextmanager

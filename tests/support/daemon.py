@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import time
+from contextlib import contextmanager
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -134,3 +135,15 @@ class Daemon:
             self.stop()
         finally:
             self.kill()
+
+
+@contextmanager
+def running_daemon(folder, **options):
+    """Yield a daemon that has sampled everything once."""
+    daemon = Daemon(folder / "daemon", state_dir=folder / "state", **options)
+    try:
+        daemon.wait_until_serving()
+        daemon.wait(lambda: daemon.health()["status"] != "unknown")
+        yield daemon
+    finally:
+        daemon.close()
