@@ -7,13 +7,14 @@ from typing import Any
 import click
 
 from agent.cli.options import (
+    FiniteRange,
     collectors_option,
     config_option,
     json_option,
     root_option,
     state_dir_option,
 )
-from agent.cli.output import EXIT_BY_STATUS, EXIT_CRITICAL, EXIT_OK
+from agent.cli.output import EXIT_BY_STATUS, EXIT_CRITICAL, EXIT_OK, flush_or_discard
 from agent.cli.state import state_folder_of
 from agent.daemon.client import DaemonSilentError, NoDaemonError, ask
 from collectors.errors import InputError
@@ -41,7 +42,7 @@ Health = dict[str, Any]
 )
 @click.option(
     "--timeout",
-    type=click.FloatRange(0.01, 3600),
+    type=FiniteRange(0.01, 3600),
     metavar="SECONDS",
     help=f"Default: {_DAEMON_SECONDS:g} for a daemon's answer, {_SAMPLE_SECONDS:g} for a sample.",
 )
@@ -64,6 +65,8 @@ def check(
     as_json: bool,
 ) -> int:
     """Give the node's health as an exit status: from the daemon, or else by sampling."""
+    # Slurm and node-problem-detector act on the exit status, so no error here may decide it.
+    tolerant = fail_on == "critical" or form == "npd"
     try:
         folder = state_folder_of(state_dir, config_file)
         try:
@@ -75,10 +78,15 @@ def check(
         except NoDaemonError:
             health = _sample(config_file, root, collectors, folder, timeout or _SAMPLE_SECONDS)
     except Exception as error:
-        if fail_on != "critical" and form != "npd":
+        if not tolerant:
             raise
         health = _unknown("sample", str(error) if isinstance(error, InputError) else repr(error))
-    print(json.dumps(health, indent=2) if as_json else _describe(health, form))
+    try:
+        print(json.dumps(health, indent=2) if as_json else _describe(health, form), flush=True)
+    except OSError:
+        if not tolerant:
+            raise
+        flush_or_discard()
     if form == "npd":
         return _PROBLEM_DETECTOR_EXITS[health["status"]]
     status = EXIT_BY_STATUS[health["status"]]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from agent.cli.options import config_option, json_option
+from agent.cli.options import PATH, config_option, json_option
 from agent.cli.output import print_json
 from agent.config.file import DEFAULT_FILE
 from collectors.text import printable
@@ -16,7 +16,7 @@ def config() -> None:
 
 
 @config.command("check")
-@click.argument("file", required=False, type=click.Path(path_type=Path, readable=False))
+@click.argument("file", required=False, type=PATH)
 @config_option
 @json_option
 def check_file(file: Path | None, config_file: Path | None, as_json: bool) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from agent.cli.options import json_option
+from agent.cli.options import PATH, json_option
 from agent.cli.output import EXIT_OK, EXIT_WARNING, print_json
 from agent.cli.times import parse_moment
 from collectors.errors import InputError
@@ -30,7 +30,7 @@ _SINCE_FOR_A_JOB = "24h"
 )
 @click.option(
     "--token-file",
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="FILE",
     help="A bearer token for Prometheus.",
 )

@@ -4,19 +4,16 @@ from pathlib import Path
 
 import click
 
-from agent.cli.options import config_option, json_option
-from agent.cli.output import EXIT_UNKNOWN, print_json
-from agent.cli.report_options import ANY_PATH, Positive, html_option
-
-_POSITIVE = Positive()
+from agent.cli.options import PATH, POSITIVE, config_option, html_option, json_option
+from agent.cli.output import EXIT_UNKNOWN, print_json, print_why_unknown
 
 
 @click.command()
-@click.argument("baseline", type=ANY_PATH)
-@click.argument("current", type=ANY_PATH)
-@click.option("--warn-percent", type=_POSITIVE, metavar="N", help="Loss of bandwidth that warns.")
+@click.argument("baseline", type=PATH)
+@click.argument("current", type=PATH)
+@click.option("--warn-percent", type=POSITIVE, metavar="N", help="Loss of bandwidth that warns.")
 @click.option(
-    "--block-percent", type=_POSITIVE, metavar="N", help="Loss that blocks, if repeats confirm it."
+    "--block-percent", type=POSITIVE, metavar="N", help="Loss that blocks, if repeats confirm it."
 )
 @click.option(
     "--confirming-runs", type=click.IntRange(min=1), metavar="N", help="Runs that must show it."
@@ -24,7 +21,7 @@ _POSITIVE = Positive()
 @click.option(
     "--large-bytes", type=click.IntRange(min=1), metavar="N", help="Where the large sizes start."
 )
-@click.option("--p99-percent", type=_POSITIVE, metavar="N", help="Limit on the rise of p99.")
+@click.option("--p99-percent", type=POSITIVE, metavar="N", help="Limit on the rise of p99.")
 @click.option(
     "--ignore-competing", is_flag=True, help="Grade runs that had other work beside them."
 )
@@ -49,8 +46,7 @@ def gate(
     """
     import msgspec
 
-    from agent.cli.gate_printing import print_gate
-    from agent.cli.report_printing import print_why_unknown
+    from agent.cli.gate_print import print_gate
     from agent.config.load import load_config
     from agent.runbook.gate.judge import judge
     from agent.runbook.gate.loading import load_side, without_competing

@@ -13,9 +13,9 @@ import msgspec
 
 from agent.checks.finding import Rung
 from agent.cli import ladder_options
-from agent.cli.ladder_options import PATH, launch_options
-from agent.cli.options import config_option, json_option
-from agent.cli.output import EXIT_OK, print_json
+from agent.cli.ladder_options import launch_options
+from agent.cli.options import PATH, config_option, json_option
+from agent.cli.output import EXIT_OK, print_json, show_progress
 from collectors.errors import InputError
 from collectors.text import natural_order
 
@@ -99,7 +99,7 @@ def _run(order: "LadderOrder", runner: "Runner", out: Path | None, *, as_json: b
     folder = out or Path(tempfile.mkdtemp(prefix="fabricwatch-results-"))
     try:
         with signals_as_interrupts():
-            result = run_ladder(order, folder, runner, ladder_options.show_progress)
+            result = run_ladder(order, folder, runner, show_progress)
     except KeyboardInterrupt:
         more = "--resume" if out else shlex.join(["--out", str(folder), "--resume"])
         started = folder.is_dir() and any(folder.iterdir())

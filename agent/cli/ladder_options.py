@@ -2,16 +2,14 @@
 
 import os
 import shlex
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from agent.cli.options import root_option
+from agent.cli.options import PATH, root_option
 from collectors.errors import InputError
-from collectors.text import printable
 
 if TYPE_CHECKING:
     from agent.runbook.launch.benchmarks import Benchmarks
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
     from agent.runbook.launch.runner import Runner
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-PATH = click.Path(path_type=Path, readable=False)
 _TCP_PORT = 18615  # not perftest's own 18515, where a person's test may be listening
 
 _OPTIONS = (
@@ -121,10 +118,6 @@ def read_rails(text: str) -> tuple[str, ...]:
             raise InputError(f"--rails: '{word}' is not DEVICE or DEVICE:PORT")
         rails.append(f"{device}:{int(port[:9] or 1)}")
     return tuple(dict.fromkeys(rails))
-
-
-def show_progress(line: str) -> None:
-    sys.stderr.write(f"{printable(line)}\n")  # one write, since threads call this
 
 
 def _words(options: dict[str, Any], name: str) -> tuple[str, ...]:

@@ -8,9 +8,8 @@ from typing import NoReturn
 import click
 
 from agent import VERSION
-from agent.cli.output import EXIT_UNKNOWN
+from agent.cli.output import EXIT_UNKNOWN, flush_or_discard, print_why_unknown
 from collectors.errors import InputError
-from collectors.text import printable
 
 # Each module has a click command of the subcommand's name.
 _MODULES = {
@@ -60,6 +59,8 @@ def fabricwatch() -> None:
 
 def main() -> NoReturn:
     """Run a subcommand, whose return value is the exit status."""
+    if sys.stdout is None:  # started with it closed
+        sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
     try:
         # Not click's own main(): it exits 1 on a broken pipe and 2 on wrong usage.
         with fabricwatch.make_context("fabricwatch", sys.argv[1:]) as context:
@@ -70,13 +71,14 @@ def main() -> NoReturn:
     except click.ClickException as error:
         error.show()
     except InputError as error:
-        print(f"fabricwatch: {printable(str(error))}", file=sys.stderr)
+        print_why_unknown(str(error))
     except (KeyboardInterrupt, click.Abort):
-        print("fabricwatch: interrupted", file=sys.stderr)
+        print_why_unknown("interrupted")
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        pass  # as after `| head`
     except Exception:
         sys.excepthook(*sys.exc_info())
     else:
         sys.exit(int(status or 0))
+    flush_or_discard()
     sys.exit(EXIT_UNKNOWN)

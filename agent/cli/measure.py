@@ -7,14 +7,20 @@ from pathlib import Path
 
 import click
 
-from agent.cli.options import collectors_option, config_option, json_option, root_option
+from agent.cli.options import (
+    PATH,
+    POSITIVE,
+    collectors_option,
+    config_option,
+    json_option,
+    root_option,
+)
 from agent.cli.output import print_json
-from agent.cli.report_options import ANY_PATH, Positive
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option(
-    "--out", "folder", type=ANY_PATH, required=True, metavar="DIR", help="A new or empty folder."
+    "--out", "folder", type=PATH, required=True, metavar="DIR", help="A new or empty folder."
 )
 @click.option(
     "--repeat",
@@ -23,7 +29,7 @@ from agent.cli.report_options import ANY_PATH, Positive
     metavar="N",
     help="How often to run it. The gate blocks only on a loss that repeats confirm.",
 )
-@click.option("--timeout", type=Positive(), metavar="SECONDS", help="Stop a run that takes longer.")
+@click.option("--timeout", type=POSITIVE, metavar="SECONDS", help="Stop a run that takes longer.")
 @click.option(
     "--nccl-logs/--no-nccl-logs",
     default=True,
@@ -52,7 +58,7 @@ def measure(
     Exit status: 0 ok, 1 an error counter moved or other work was seen, 2 the test failed,
     3 interrupted or cut.
     """
-    from agent.cli.measure_printing import print_summary
+    from agent.cli.measure_print import print_summary
     from agent.config.load import load_config
     from agent.runbook.measure import session
     from agent.runbook.measure.summary import summarize

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from agent.cli import ladder_options
-from agent.cli.ladder_options import PATH, launch_options
-from agent.cli.options import json_option
-from agent.cli.output import EXIT_OK, print_json
+from agent.cli.ladder_options import launch_options
+from agent.cli.options import PATH, json_option
+from agent.cli.output import EXIT_OK, print_json, show_progress
 from collectors.errors import InputError
 from collectors.text import printable
 
@@ -122,7 +122,7 @@ def sweep(**options: Any) -> int:
     runner.launcher.require_transport()
     try:
         with signals_as_interrupts():
-            swept = run_sweep(order, runner, ladder_options.show_progress)
+            swept = run_sweep(order, runner, show_progress)
     except KeyboardInterrupt:
         raise InputError(f"interrupted; the same command goes on from {order.out}") from None
     reviewed = [review(matrix, {}, order.good_day) for matrix in swept.matrices]

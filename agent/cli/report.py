@@ -4,16 +4,15 @@ from pathlib import Path
 
 import click
 
-from agent.cli.options import json_option
-from agent.cli.output import EXIT_UNKNOWN, print_json
-from agent.cli.report_options import ANY_PATH, Positive, html_option
+from agent.cli.options import PATH, POSITIVE, html_option, json_option
+from agent.cli.output import EXIT_UNKNOWN, print_json, print_why_unknown
 
 
 @click.command()
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=ANY_PATH)
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=PATH)
 @click.option(
     "--link-gbps",
-    type=Positive(),
+    type=POSITIVE,
     metavar="RATE",
     help="What the links that the test used can carry, in Gbit/s, to give their utilisation.",
 )
@@ -29,7 +28,7 @@ def report(
     Exit status: 0 ok, 1 a warning or a skip, 2 wrong values or a failed test, 3 a cut or
     unreadable file.
     """
-    from agent.cli.report_printing import print_report, print_why_unknown
+    from agent.cli.report_print import print_report
     from agent.runbook.chart import chart
     from agent.runbook.html import write_page
     from agent.runbook.report.files import report_paths

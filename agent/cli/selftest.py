@@ -1,13 +1,11 @@
 """`fabricwatch selftest`."""
 
 import os
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from agent.checks.selftest_results import Outcome, Result, Selftest
+from agent.checks.selftest_results import Outcome, Selftest
 from agent.cli.options import (
     collectors_option,
     config_option,
@@ -15,19 +13,15 @@ from agent.cli.options import (
     root_option,
     state_dir_option,
 )
-from agent.cli.output import EXIT_OK, EXIT_UNKNOWN, print_json
+from agent.cli.output import (
+    EXIT_OK,
+    EXIT_UNKNOWN,
+    exit_status_of,
+    print_json,
+    print_why_unknown,
+    show_progress,
+)
 from collectors.errors import InputError
-from collectors.text import printable
-
-if TYPE_CHECKING:
-    from agent.selftest.access import Report
-
-_STYLES = {
-    Outcome.PASS: "green",
-    Outcome.SLOW: "bold yellow",
-    Outcome.FAIL: "bold red",
-    Outcome.SKIPPED: "dim",
-}
 
 
 @click.command()
@@ -69,18 +63,20 @@ def selftest(
     own_job = os.environ.get("SLURM_JOB_ID", "")
     request = Request(tests=_chosen(names), force=force, relearn=relearn, own_job=own_job)
     config = load_config(config_file, root=root, state_dir=state_dir, collectors=collectors)
-    report = run_now(config, request, (lambda _: None) if as_json else _tell)
+    report = run_now(config, request, (lambda _: None) if as_json else show_progress)
     if as_json:
         print_json(report)
     elif report.ran or not report.stopped:
-        _show(report)
+        from agent.cli.selftest_print import print_round
+
+        print_round(report)
     if report.stopped:
         hint = "; --force tests it anyway" if report.stopped.startswith("the node is busy") else ""
-        _tell(f"fabricwatch: {report.stopped}{hint}")
+        print_why_unknown(f"{report.stopped}{hint}")
     elif not report.ran:
-        _tell("fabricwatch: every test was skipped, so nothing is known")
+        print_why_unknown("every test was skipped, so nothing is known")
     if report.findings:
-        return max(finding.severity.rank for finding in report.findings)
+        return exit_status_of(report.findings)
     return EXIT_OK if report.outcome is Outcome.PASS else EXIT_UNKNOWN
 
 
@@ -90,30 +86,3 @@ def _chosen(names: tuple[str, ...]) -> tuple[Selftest, ...]:
         if word not in list(Selftest):
             raise InputError(f"there is no test {word!r}; choose from {', '.join(Selftest)}")
     return tuple(map(Selftest, words))
-
-
-def _tell(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
-def _show(report: "Report") -> None:
-    from agent.cli.terminal import console, plain, print_findings, table
-
-    out = console()
-    rows = [
-        (each.test, each.subject, plain(each.outcome, _STYLES[each.outcome]), _details(each))
-        for each in report.results
-    ]
-    out.print(table(("Test", "Subject", "Result", "Details"), rows))
-    outcomes = [result.outcome for result in report.results]
-    counts = [f"{outcomes.count(outcome)} {outcome}" for outcome in Outcome if outcome in outcomes]
-    out.print(f"\n{', '.join(counts)} in {report.duration_seconds:.1f} s")
-    print_findings(out, report.findings)
-
-
-def _details(result: Result) -> str:
-    from agent.checks.selftest.findings import grown_counters
-
-    if result.outcome in (Outcome.SLOW, Outcome.FAIL):
-        return result.figures or result.reason  # its finding tells the rest
-    return "; ".join(filter(None, (result.figures, result.reason, *grown_counters(result))))

@@ -27,7 +27,7 @@ def status(state_dir: Path | None, since: str | None, as_json: bool) -> int:
     if as_json:
         print_json(document)
     else:
-        from agent.cli.status_text import print_status
+        from agent.cli.status_print import print_status
 
         print_status(document)
     return EXIT_BY_STATUS[document["status"]]

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
@@ -12,7 +12,7 @@ from rich.text import Text
 from agent.checks.finding import Finding, Severity
 from collectors.text import printable
 
-SEVERITY_STYLES = {
+_SEVERITY_STYLES = {
     Severity.INFO: "cyan",
     Severity.WARNING: "bold yellow",
     Severity.CRITICAL: "bold red",
@@ -26,20 +26,22 @@ class _Console(Console):
         raise BrokenPipeError
 
 
-def console(*, stderr: bool = False) -> Console:
-    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+def console() -> Console:
     return _Console(
-        stderr=stderr,
         markup=False,
         emoji=False,
         highlight=False,
-        width=None if is_terminal else _PIPE_WIDTH,
+        width=None if sys.stdout.isatty() else _PIPE_WIDTH,
     )
 
 
 def plain(value: object, style: str = "") -> Text:
     """Show any value as inert text; None is a dash."""
     return Text("-" if value is None else printable(str(value)), style=style)
+
+
+def indented(content: RenderableType, level: int = 2) -> Padding:
+    return Padding.indent(content, level)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
@@ -53,10 +55,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
 
 def print_findings(out: Console, findings: Iterable[Finding]) -> None:
     for finding in findings:
-        severity = plain(finding.severity.upper(), SEVERITY_STYLES[finding.severity])
+        severity = plain(finding.severity.upper(), _SEVERITY_STYLES[finding.severity])
         out.print(severity, plain(f"{finding.code} {finding.subject}", "bold"))
         lines = [finding.summary, *(f"- {line}" for line in finding.evidence)]
         if finding.jobs:
             lines.append(f"Jobs: {', '.join(finding.jobs)}")
         for line in (*lines, f"Next: {finding.action}"):
-            out.print(Padding.indent(plain(line), 2))
+            out.print(indented(plain(line)))

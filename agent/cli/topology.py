@@ -5,7 +5,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from agent.cli.options import config_option, json_option, root_option, state_dir_option
+from agent.cli.options import (
+    PATH_OR_DASH,
+    config_option,
+    json_option,
+    root_option,
+    state_dir_option,
+)
 from agent.cli.output import EXIT_OK, EXIT_WARNING, print_json
 from collectors.errors import InputError
 from collectors.text import printable
@@ -14,7 +20,6 @@ if TYPE_CHECKING:
     from collectors.topology.model import Parsed
 
 _THIS_NODE = "this node"
-_source_type = click.Path(path_type=Path, readable=False, allow_dash=True)
 
 
 @click.group()
@@ -27,7 +32,7 @@ def topology() -> None:
 
 
 @topology.command()
-@click.argument("source", required=False, type=_source_type)
+@click.argument("source", required=False, type=PATH_OR_DASH)
 @click.option(
     "--host",
     type=click.IntRange(min=1),
@@ -67,7 +72,7 @@ def show(source: Path | None, host: int, as_json: bool, **node_options: Path | N
 
 
 @topology.command()
-@click.argument("sources", nargs=-1, required=True, type=_source_type)
+@click.argument("sources", nargs=-1, required=True, type=PATH_OR_DASH)
 @root_option
 @config_option
 @state_dir_option
@@ -102,9 +107,15 @@ def diff(sources: tuple[Path, ...], as_json: bool, **node_options: Path | None) 
 def _read(source: Path | None, node_options: dict[str, Path | None]) -> tuple[str, "Parsed"]:
 
     if source is None:
-        from agent.cli.topology_node import read_this_node
+        from agent.config.load import load_config
+        from agent.runbook.node.topology import read_this_node
 
-        return _THIS_NODE, read_this_node(**node_options)
+        config = load_config(
+            node_options["config_file"],
+            root=node_options["root"],
+            state_dir=node_options["state_dir"],
+        )
+        return _THIS_NODE, read_this_node(config)
     from collectors.topology.sources import read_source
 
     return printable(str(source)), read_source(source)

@@ -2,6 +2,8 @@
 
 import json
 
+from agent.runbook.gate.sides import Side, Trial
+
 SIZES = tuple(8 * 8**power for power in range(11))  # 8 B to 8 GiB
 MIB = 2**20
 FACTORS = {
@@ -126,3 +128,9 @@ def socket_log(host="gpu0"):
         f"{host}:77:80 [0] NCCL INFO Using network Socket\n"
         f"{host}:77:80 [0] NCCL INFO Channel 00/0 : 0[0] -> 2[0] [send] via NET/Socket/0\n"
     )
+
+
+def side_of(outputs):
+    """Make a side of the gate from repeats of a test, with nothing known of the node."""
+    numbered = enumerate(outputs, 1)
+    return Side(trials=tuple(Trial(source=f"run {n}", output=output) for n, output in numbered))

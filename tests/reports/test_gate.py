@@ -4,13 +4,12 @@ from msgspec.structs import replace
 from agent.config.gate import GateConfig
 from agent.runbook.gate.judge import judge
 from agent.runbook.gate.loading import load_side
-from agent.runbook.gate.sides import side_of
 from agent.runbook.measure.deltas import CounterDelta, Deltas
 from agent.runbook.measure.links import Link
 from collectors.errors import InputError
 from collectors.reports.files import parse_tool_output
 from tests.reports import samples
-from tests.reports.samples import SIZES, nccl, nccl_json, perftest, perftest_latency
+from tests.reports.samples import SIZES, nccl, nccl_json, perftest, perftest_latency, side_of
 from tests.support.command import fabricwatch, fabricwatch_json
 
 GOOD = nccl()

@@ -8,13 +8,12 @@ import pytest
 from agent.config.gate import GateConfig
 from agent.runbook.chart import chart
 from agent.runbook.gate.judge import judge
-from agent.runbook.gate.sides import side_of
 from agent.runbook.report.files import report_output, report_paths
 from agent.runbook.report.layout import sections_of
 from collectors.errors import InputError
 from collectors.reports.files import parse_tool_output, read_tool_output
 from tests.reports import samples
-from tests.reports.samples import dcgm, dcgm_test, nccl, perftest
+from tests.reports.samples import dcgm, dcgm_test, nccl, perftest, side_of
 from tests.support.command import assert_refused, fabricwatch, fabricwatch_json
 
 KINDS = {

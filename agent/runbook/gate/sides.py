@@ -1,7 +1,5 @@
 """The two things that the gate compares. Whatever is None was not recorded."""
 
-from collections.abc import Iterable
-
 import msgspec
 
 from agent.runbook.measure.deltas import Deltas
@@ -32,11 +30,3 @@ class Side(msgspec.Struct, frozen=True, kw_only=True):
     links: dict[str, Link] | None = None
     topology: Topology | None = None
     skipped_files: tuple[str, ...] = ()  # why each file of a folder was left out
-
-
-def side_of(outputs: Iterable[ToolOutput], name: str = "") -> Side:
-    """Make a side from repeats of a test, with nothing known of the node."""
-    trials = (
-        Trial(source=f"run {number}", output=output) for number, output in enumerate(outputs, 1)
-    )
-    return Side(name=name, trials=tuple(trials))

@@ -1,16 +1,13 @@
 """Printing a report for a person."""
 
-import sys
 from collections.abc import Iterable
 
 from rich.console import Console, RenderableType
-from rich.padding import Padding
 
-from agent.cli.terminal import console, plain, table
+from agent.cli.terminal import console, indented, plain, table
 from agent.runbook.report.files import Report
 from agent.runbook.report.layout import Section, Table
 from agent.runbook.report.remarks import Level, Remark
-from collectors.text import printable
 
 LEVEL_STYLES = {
     Level.OK: "bold green",
@@ -41,15 +38,6 @@ def print_remarks(out: Console, remarks: Iterable[Remark]) -> None:
         if remark.level is not Level.OK:
             line = plain("") + plain(f"{remark.level.upper()} ", LEVEL_STYLES[remark.level]) + line
         out.print(indented(line))
-
-
-def indented(content: RenderableType, level: int = 2) -> Padding:
-    return Padding.indent(content, level)
-
-
-def print_why_unknown(cause: str) -> None:
-    """Exit status 3 always comes with its cause on stderr, also beside a JSON document."""
-    print(f"fabricwatch: {printable(cause)}", file=sys.stderr)
 
 
 def _drawn(layout: Table, out: Console) -> RenderableType:

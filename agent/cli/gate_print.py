@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from agent.cli.report_printing import LEVEL_STYLES, indented
-from agent.cli.terminal import console, plain
+from agent.cli.report_print import LEVEL_STYLES
+from agent.cli.terminal import console, indented, plain
 from agent.runbook.gate.page import not_checked_rows
 from agent.runbook.gate.result import GateResult, Outcome
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from rich.console import Console
 
-from agent.cli.report_printing import LEVEL_STYLES, indented, print_remarks
-from agent.cli.terminal import console, plain
+from agent.cli.report_print import LEVEL_STYLES, print_remarks
+from agent.cli.terminal import console, indented, plain
 from agent.runbook.measure.deltas import CounterDelta
 from agent.runbook.measure.summary import RunSummary, Summary
 from agent.runbook.report.layout import sections_of

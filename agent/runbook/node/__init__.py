@@ -1,0 +1,1 @@
+"""What `topology`, `nccl` and `snapshot` learn about this node and its jobs."""

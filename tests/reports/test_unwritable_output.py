@@ -1,0 +1,43 @@
+"""Exit statuses stay as documented when the output cannot be written, and on odd numbers."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.support.command import COMMAND, fabricwatch
+
+
+def status_with(redirection, *arguments):
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    shell = ["sh", "-c", f'exec "$@" {redirection}', "sh", *COMMAND, *map(str, arguments)]
+    return subprocess.run(shell, env=buffered, stderr=subprocess.DEVNULL, timeout=120).returncode
+
+
+@pytest.fixture
+def check(node, tmp_path):
+    return ("check", "--root", node.root, "--collectors", "rdma", "--state-dir", tmp_path / "state")
+
+
+@pytest.mark.parametrize(
+    ("redirection", "options", "status"),
+    [
+        pytest.param(">/dev/full", [], 3, id="full"),
+        pytest.param(">/dev/full", ["--fail-on", "critical"], 0, id="full, in a prolog"),
+        pytest.param(">/dev/full", ["--format", "npd"], 0, id="full, as a plugin"),
+        pytest.param(">&-", [], 0, id="closed"),
+    ],
+)
+def test_a_healthy_node_is_not_drained_for_its_output(check, redirection, options, status):
+    assert status_with(redirection, *check, *options) == status
+
+
+def test_a_short_answer_to_a_full_disk_is_status_3():
+    assert status_with(">/dev/full", "config", "check", "/dev/null") == 3
+
+
+def test_a_timeout_of_nan_is_wrong_usage(check):
+    result = fabricwatch(*check, "--timeout", "nan")
+
+    assert (result.returncode, result.stdout) == (3, "")
+    assert "not a finite number" in result.stderr
