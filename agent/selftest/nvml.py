@@ -17,6 +17,8 @@ class BlindError(Exception):
 
 
 class Nvml:
+    """Never shut down: the watch may be in a call until the round's process ends and frees it."""
+
     def __init__(self, gpus: Sequence[Gpu]) -> None:
         self._gpus = gpus
         try:

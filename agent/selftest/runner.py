@@ -30,10 +30,10 @@ def _obey_parent(children: Children) -> None:
     _exit(children)
 
 
-def _exit(children: Children) -> NoReturn:
+def _exit(children: Children, status: int = 0) -> NoReturn:
     for child in children.all:
         child.process.wait()
-    os._exit(0)
+    os._exit(status)
 
 
 def main() -> NoReturn:
@@ -46,11 +46,15 @@ def main() -> NoReturn:
         signal.SIGTERM,
         lambda *_: threading.Thread(target=children.stop, args=("stopped by a signal",)).start(),
     )
+    status = 0
     try:
         _say(run_round(order, children, lambda text: _say(Progress(text))))
-    finally:
-        children.end(*children.all)
-    _exit(children)
+    except Exception:
+        # Python's own exit would not wait for the children, and aborts while a thread reads stdin.
+        sys.excepthook(*sys.exc_info())
+        status = 1
+    children.end(*children.all)
+    _exit(children, status)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,18 @@
 """`fabricwatch selftest` and the daemon's schedule, as real processes."""
 
 import subprocess
+import sys
 
+import msgspec
 import psutil
 import pytest
 
+from agent.checks.selftest.history import History
+from agent.checks.view import NodeView
+from agent.selftest.protocol import Order, Request
 from tests.support.command import assert_refused, eventually, fabricwatch, fabricwatch_json
 from tests.support.gpu_libraries import is_running
+from tests.support.nvml import StandInNvml
 
 SMALL = "[selftest]\nbuffer_mib = 1\n"
 EAGER = SMALL + "idle_seconds = 0.3\njitter = 0\ntests = ['host_copy']\n"
@@ -102,6 +108,35 @@ def test_a_pause_ends_the_round_and_refuses_the_next(daemon_with, gpus, flags):
     assert_refused(daemon.command("selftest", "--force"), "paused")
     daemon.stop()
     assert_refused(fabricwatch("selftest", "--force", *flags), "paused")
+
+
+def test_a_pause_keeps_a_look_at_the_topology_off_the_gpus_with_no_daemon(
+    start_daemon, root, tmp_path
+):
+    nvml = StandInNvml(tmp_path / "traced", gpus=1, trace=True)
+    daemon = start_daemon(root=root, collectors="gpu", env=nvml.env)
+    assert daemon.command("pause").returncode == 0
+    daemon.stop()
+    before = nvml.calls()
+
+    def show(state_dir):
+        fabricwatch("topology", "show", "--root", root, "--state-dir", state_dir, env=nvml.env)
+        return nvml.calls()
+
+    assert show(daemon.state_dir) == before
+    assert show(tmp_path / "not paused") != before
+
+
+def test_a_runner_that_crashes_tells_why_and_ends_in_order():
+    script = "from agent.selftest import runner; runner.run_round = lambda *_: 1 / 0; runner.main()"
+    order = Order(request=Request(), view=NodeView(), history=History())
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-I", "-c", script], bufsize=0, **pipes) as runner:
+        runner.stdin.write(msgspec.json.encode(order) + b"\n")
+        said = runner.stderr.read().decode()
+
+    assert runner.returncode == 1, said
+    assert said.endswith("ZeroDivisionError: division by zero\n")
 
 
 @pytest.mark.parametrize("victims", ["daemon", "daemon and runner"])
