@@ -11,11 +11,9 @@ from agent.export.metrics.registry import METRICS
 
 _NOTICE = "<!-- Made by scripts/generate from the source. Edit that, not this. -->"
 _CLEARS = {
-    Hold.WHILE_TRUE: "clears when it is no longer true",
     Hold.QUIET_PERIOD: "clears after the quiet period",
     Hold.LATCHED: "holds until a reboot, a seen reset or `ack`",
 }
-_CLEARS_WITH_ITS_JOB = "clears when it is no longer true, or a quiet period after its job ends"
 
 _FINDINGS = """
 A finding has a `code`, `severity`, `scope`, `subject`, `summary`, `evidence`, `action`, `rung`,
@@ -25,7 +23,8 @@ a finding carries its own.
 - The *scope* says whose trouble it is: the node's, a job's, or the agent's own.
   [Operating](operating.md#the-nodes-status) says how each counts for the node's status.
 - The *rung* is the layer of the [ladder](ladder.md#rungs) that tests for this fault.
-- The *quiet period* is 15 minutes, unless `quiet_period_seconds` is set.
+- A finding clears when it is no longer true, unless its section says otherwise. A job's findings
+  stay for the *quiet period* after the job ends: 15 minutes, or `quiet_period_seconds`.
 """
 _METRICS = """
 A `_total` counts growth since the agent first saw that counter. It starts at 0 and does not go down
@@ -72,10 +71,10 @@ def _findings() -> Iterable[str]:
 
 
 def _section(rule: Rule) -> str:
-    usual = _CLEARS_WITH_ITS_JOB if rule.scope is Scope.JOB else _CLEARS[rule.hold]
+    lasts = rule.lasts or _CLEARS.get(rule.hold)
     lines = [
         f"## {rule.code}\n",
-        f"{rule.title}. Rung {rule.rung}; {rule.lasts or usual}.\n",
+        f"{rule.title}. Rung {rule.rung}{f'; {lasts}' if lasts else ''}.\n",
         f"- **Meaning.** {rule.meaning}",
         f"- **Evidence.** {rule.evidence}",
         f"- **Action.** {rule.action}",

@@ -8,12 +8,11 @@ from agent.export.manual import generated_files
 @pytest.mark.parametrize(
     ("code", "words"),
     [
-        ("rdma_port_down", "clears when it is no longer true."),
+        ("rdma_port_down", "is down. Rung 3."),
         ("rdma_errors_growing", "clears after the quiet period"),
         ("gpu_xid", "holds until a reboot"),
         ("selftest_failed", "also across a reboot"),
         ("selftest_slow", "also across a reboot"),
-        ("nccl_abort", "a quiet period after its job ends"),
     ],
 )
 def test_a_section_opens_with_how_its_finding_ends(code, words):
