@@ -1,4 +1,4 @@
-"""All collectors at their default intervals on a busy node, scraped every 15 s."""
+"""All collectors at their default intervals on a busy node, scraped every 15 s. Needs root."""
 
 import argparse
 import statistics
@@ -8,9 +8,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
-
 from agent.demo.node import SimulatedNode
+from benchmarks.own_disk import own_disk
 from benchmarks.rig import (
     Scraper,
     busy_node,
@@ -23,14 +22,17 @@ from benchmarks.rig import (
 from tests.support.daemon import running_daemon
 
 SCRAPE_SECONDS = 15
-WARM_UP_SCRAPES = 2
+WARM_UP_SCRAPES = 4
+SOAK_MINUTES = 30
+# The most that may be added in a soak's second half; the page's history fills in the first.
+LEVEL = {"heap": 0.25, "descriptors": 0, "threads": 0}
 
 
 class Subject:
     def __init__(self, stack, make_tree, rails, jobs):
-        # Not in /tmp, which may be in memory, where nothing counts as a write to disk.
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         root = make_tree(folder / "node")
+        self.disk_bytes = stack.enter_context(own_disk(folder / "state"))
         nvml = stack.enter_context(busy_node(folder, root, rails, jobs))
         self.daemon = stack.enter_context(
             running_daemon(folder, root=root, interval=None, env=nvml.env)
@@ -47,7 +49,8 @@ class Subject:
             {
                 "time": time.monotonic(),
                 "cpu": cpu_seconds(self.pid),
-                "written": psutil.Process(self.pid).io_counters().write_bytes,
+                "written": processes[0].io_counters().write_bytes,
+                "on disk": self.disk_bytes(),
                 "pss": pss_mib(self.pid),
                 # PSS also moves when other programs map the same libraries; this does not.
                 "heap": sum(_anonymous_mib(process) for process in processes),
@@ -72,19 +75,12 @@ def _anonymous_mib(process):
 
 
 def judge(jobless, node, small, large):
-    per_day = node.rate("written") * 86400 / 1e6
+    writes = {name: node.rate(name) * 86400 / 1e6 for name in ("written", "on disk")}
     pss = max(sample["pss"] for sample in node.samples)
     series = len(node.daemon.series())
     factor = large.rate("cpu") / small.rate("cpu")
     check = statistics.median(node.check_seconds() for _ in range(11))
     codes = [finding["code"] for each in (node, small, large) for finding in each.daemon.findings()]
-    for name in ("heap", "descriptors", "threads"):
-        marks = (WARM_UP_SCRAPES, len(node.samples) // 2, -1)
-        print(
-            name,
-            "at the start, middle and end:",
-            *(f"{node.samples[at][name]:.1f}" for at in marks),
-        )
     return [
         *(
             report(f"CPU, {name}", f"{share:.2%} of a core", "0.5%", share <= 0.005)
@@ -92,7 +88,12 @@ def judge(jobless, node, small, large):
         ),
         report("memory, with children", f"{pss:.1f} MiB PSS", "80 MiB", pss <= 80),
         report("series", series, "2,000", series <= 2000),
-        report("disk writes", f"{per_day:.1f} MB a day", "50 MB", per_day <= 50),
+        *(
+            report(
+                f"disk writes, {name}", f"{writes[key]:.1f} MB a day", "50 MB", writes[key] <= 50
+            )
+            for name, key in (("the daemon's own", "written"), ("with the journal", "on disk"))
+        ),
         report(
             "ten times the devices, logs and jobs", f"{factor:.1f} times the CPU", 10, factor <= 10
         ),
@@ -101,10 +102,23 @@ def judge(jobless, node, small, large):
     ]
 
 
+def judge_soak(node):
+    """Compare the medians of three stretches of two minutes: the first, middle and last."""
+    samples, half = node.samples[WARM_UP_SCRAPES:], len(node.samples) // 2
+    stretches = (samples[:8], node.samples[half : half + 8], samples[-8:])
+    for name, allowed in LEVEL.items():
+        start, middle, end = (statistics.median(each[name] for each in s) for s in stretches)
+        figure = f"{start:.1f}, {middle:.1f} and {end:.1f}"
+        yield report(
+            f"{name} at the start, middle and end", figure, "level", end - middle <= allowed
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=3, help="30 makes it a soak")
-    scrapes = WARM_UP_SCRAPES + 1 + round(parser.parse_args().minutes * 60 / SCRAPE_SECONDS)
+    parser.add_argument("--minutes", type=float, default=3, help=f"{SOAK_MINUTES} make it a soak")
+    minutes = parser.parse_args().minutes
+    scrapes = WARM_UP_SCRAPES + 1 + round(minutes * 60 / SCRAPE_SECONDS)
     with ExitStack() as stack:
         subjects = [
             Subject(stack, lab_tree, rails=8, jobs=0),
@@ -116,7 +130,8 @@ def main():
             time.sleep(SCRAPE_SECONDS)
             for subject in subjects:
                 subject.scrape()
-        return not all(judge(*subjects))
+        soak = list(judge_soak(subjects[1])) if minutes >= SOAK_MINUTES else []
+        return not all(judge(*subjects) + soak)
 
 
 if __name__ == "__main__":

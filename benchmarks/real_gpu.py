@@ -1,10 +1,12 @@
 """On a real GPU: how much the daemon slows a job, and its cost beside `nvidia-smi dmon`.
 
 Needs PyTorch. Runs with and without the daemon alternate, in the order ABBA, so that a drift of
-the card's temperature cancels out.
+the card's temperature cancels out. The daemon is frozen in half of the runs and makes up for it in
+the others, so the figures overstate its cost.
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
@@ -13,13 +15,16 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import msgspec
 import psutil
 import torch
 
+from agent.config.schema import Intervals
 from benchmarks.rig import Scraper, cpu_seconds, family, pss_mib, report
 from tests.support.daemon import running_daemon
 
-SAMPLE_SECONDS = 5  # the default interval, so that each run holds one sample
+RUN_SECONDS = 0.2  # short, since the speed of a core drifts by percents within seconds
+HASTE = 20  # sampling this many times as often lifts the daemon's effect out of the noise
 
 
 def launch_bound():
@@ -32,9 +37,9 @@ def compute_bound():
     return lambda: [large @ large for _ in range(10)]
 
 
-def steps_per_second(step):
+def steps_per_second(step, seconds=RUN_SECONDS):
     steps, started = 0, time.perf_counter()
-    while (elapsed := time.perf_counter() - started) < SAMPLE_SECONDS:
+    while (elapsed := time.perf_counter() - started) < seconds:
         step()
         torch.cuda.synchronize()
         steps += 1
@@ -42,9 +47,18 @@ def steps_per_second(step):
 
 
 @contextmanager
-def frozen(pid):
+def on_one_core():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {max(allowed)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@contextmanager
+def frozen(processes):
     """A stopped daemon does nothing, and spares each run the noise of a start."""
-    processes = family(pid)
     for process in processes:
         process.suspend()
     try:
@@ -56,12 +70,13 @@ def frozen(pid):
 
 def slowdown(step, pid, pairs):
     """Return the mean slowdown, and twice its standard error."""
+    processes = family(pid)
 
     def alone():
-        with frozen(pid):
+        with frozen(processes):
             return steps_per_second(step)
 
-    steps_per_second(step)
+    steps_per_second(step, 3)
     losses = []
     for pair in range(pairs):
         if pair % 2:
@@ -77,12 +92,11 @@ def beside_dmon(daemon, step, seconds):
     pids, scraper = (daemon.process.pid, dmon.pid), Scraper(daemon.port)
     try:
         scraper.scrape()
-        steps_per_second(step)
+        steps_per_second(step, 5)
         before, started = [cpu_seconds(pid) for pid in pids], time.monotonic()
-        for run in range(seconds // SAMPLE_SECONDS):
-            steps_per_second(step)
-            if run % 3 == 0:
-                scraper.scrape()
+        for _ in range(seconds // 15):
+            steps_per_second(step, 15)
+            scraper.scrape()
         for name, pid, was in zip(("fabricwatch", "nvidia-smi dmon"), pids, before, strict=True):
             share = (cpu_seconds(pid) - was) / (time.monotonic() - started)
             rss = sum(process.memory_info().rss for process in family(pid)) / 2**20
@@ -92,23 +106,36 @@ def beside_dmon(daemon, step, seconds):
         dmon.wait()
 
 
+def hurried_config(haste):
+    intervals = msgspec.structs.asdict(Intervals())
+    return "[intervals]\n" + "".join(f"{key} = {each / haste}\n" for key, each in intervals.items())
+
+
+def judge(daemon, loops, pairs, haste):
+    for kind, step in loops.items():
+        with on_one_core():
+            mean, noise = slowdown(step, daemon.process.pid, pairs)
+        figure = f"{mean:+.3%}, noise ±{noise:.3%}"
+        target = f"{0.001 * haste:.1%}, or the noise"
+        name = f"{kind} slowdown at {haste} times the default rate"
+        yield report(name, figure, target, mean < max(0.001 * haste, noise))
+    print("findings:", [finding["code"] for finding in daemon.findings()])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=10)
+    parser.add_argument("--pairs", type=int, default=200)
     pairs = parser.parse_args().pairs
     print(f"{torch.cuda.get_device_name()}, {psutil.cpu_count()} CPUs")
     loops = {"launch-bound": launch_bound(), "compute-bound": compute_bound()}
-    met = True
-    with tempfile.TemporaryDirectory() as name, running_daemon(Path(name), interval=None) as daemon:
-        beside_dmon(daemon, loops["compute-bound"], 60)
-        for kind, step in loops.items():
-            mean, noise = slowdown(step, daemon.process.pid, pairs)
-            figure = f"{mean:+.3%}, noise ±{noise:.3%}"
-            met &= report(
-                f"{kind} slowdown", figure, "0.1%, or the noise", mean < max(0.001, noise)
-            )
-        print("findings:", [finding["code"] for finding in daemon.findings()])
-    return not met
+    met = []
+    for haste in (1, HASTE):
+        options = {"interval": None, "config": hurried_config(haste)}
+        with tempfile.TemporaryDirectory() as name, running_daemon(Path(name), **options) as daemon:
+            if haste == 1:
+                beside_dmon(daemon, loops["compute-bound"], 60)
+            met += judge(daemon, loops, pairs, haste)
+    return not all(met)
 
 
 if __name__ == "__main__":

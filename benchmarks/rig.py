@@ -51,7 +51,10 @@ class Traffic:
 
 @contextmanager
 def busy_node(folder, root, rails, jobs):
-    """Yield the NVML stand-in of a node whose GPUs, rails and job logs all keep moving."""
+    """Yield the NVML stand-in of a node whose GPUs, rails and job logs all keep moving.
+
+    The jobs share the GPUs, with a process on each.
+    """
     (root / "dev").mkdir()
     # A pipe with a writer is waited on, as the device is. A plain file would be polled.
     os.mkfifo(root / "dev/kmsg")
@@ -59,11 +62,11 @@ def busy_node(folder, root, rails, jobs):
     nvml = StandInNvml(folder / "nvml", [SimulatedNode.gpu_address(rail) for rail in range(rails)])
     logs = [(folder / f"job{job}.log").open("ab", buffering=0) for job in range(jobs)]
     processes = [
-        subprocess.Popen(["sleep", "1d"], stdout=log, env={"SLURM_JOB_ID": str(job)})
-        for job, log in enumerate(logs)
+        subprocess.Popen(["sleep", "1d"], stdout=logs[job], env={"SLURM_JOB_ID": str(job)})
+        for job in (rail % jobs for rail in range(rails if jobs else 0))
     ]
     for rail, gpu in enumerate(nvml.gpus):
-        pids = [processes[rail % jobs].pid] if jobs else []
+        pids = [processes[rail].pid] if jobs else []
         gpu.update(processes=pids, sm_clock=1980, clock_reasons=0)
     traffic, stop = Traffic(root), threading.Event()
 

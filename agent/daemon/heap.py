@@ -3,7 +3,7 @@
 import ctypes
 import gc
 
-TIDY_SECONDS = 60.0
+TIDY_SECONDS = 180.0
 _M_ARENA_MAX = -8
 
 _libc = ctypes.CDLL(None)
