@@ -6,11 +6,8 @@ groups:
   - record: fabricwatch:port_errors:growth1m
     expr: |-
       label_replace(label_join((
-        (fabricwatch_rdma_events_total{class=~"link", counter=~"symbol_error|port_rcv_errors|rx_icrc_encapsulated"} > 0)
-        - (
-          fabricwatch_rdma_events_total{class=~"link", counter=~"symbol_error|port_rcv_errors|rx_icrc_encapsulated"} offset 1m
-          or min_over_time(fabricwatch_rdma_events_total{class=~"link", counter=~"symbol_error|port_rcv_errors|rx_icrc_encapsulated"}[1m])
-        ) > 0
+        (last_over_time(fabricwatch_rdma_events_total{class=~"link", counter=~"symbol_error|port_rcv_errors|rx_icrc_encapsulated"}[5s:5s]) > 0)
+        - min_over_time(fabricwatch_rdma_events_total{class=~"link", counter=~"symbol_error|port_rcv_errors|rx_icrc_encapsulated"}[64999ms:5s]) > 0
       ), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
     labels:
       source: rdma_link
@@ -18,11 +15,8 @@ groups:
     expr: |-
       label_replace(label_join((
         (
-          (fabricwatch_ethtool_events_total{class=~"link", counter=~"rx_crc_errors_phy|rx_symbol_err_phy|rx_pcs_symbol_err_phy|rx_fcs_err_frames|rx_pcs_symbol_err|rx_fec_uncorrectable_blocks|(rx_crc_errors|illegal_bytes)[.]nic|frames_rx_bad_fcs"} > 0)
-          - (
-            fabricwatch_ethtool_events_total{class=~"link", counter=~"rx_crc_errors_phy|rx_symbol_err_phy|rx_pcs_symbol_err_phy|rx_fcs_err_frames|rx_pcs_symbol_err|rx_fec_uncorrectable_blocks|(rx_crc_errors|illegal_bytes)[.]nic|frames_rx_bad_fcs"} offset 1m
-            or min_over_time(fabricwatch_ethtool_events_total{class=~"link", counter=~"rx_crc_errors_phy|rx_symbol_err_phy|rx_pcs_symbol_err_phy|rx_fcs_err_frames|rx_pcs_symbol_err|rx_fec_uncorrectable_blocks|(rx_crc_errors|illegal_bytes)[.]nic|frames_rx_bad_fcs"}[1m])
-          ) > 0
+          (last_over_time(fabricwatch_ethtool_events_total{class=~"link", counter=~"rx_crc_errors_phy|rx_symbol_err_phy|rx_pcs_symbol_err_phy|rx_fcs_err_frames|rx_pcs_symbol_err|rx_fec_uncorrectable_blocks|(rx_crc_errors|illegal_bytes)[.]nic|frames_rx_bad_fcs"}[5s:5s]) > 0)
+          - min_over_time(fabricwatch_ethtool_events_total{class=~"link", counter=~"rx_crc_errors_phy|rx_symbol_err_phy|rx_pcs_symbol_err_phy|rx_fcs_err_frames|rx_pcs_symbol_err|rx_fec_uncorrectable_blocks|(rx_crc_errors|illegal_bytes)[.]nic|frames_rx_bad_fcs"}[64999ms:5s]) > 0
         )
         * on (job, instance, interface) group_left (device, port) fabricwatch_interface_info
       ), "subject", ":", "device", "port", "interface"), "subject", "$1$2", "subject", "::(.+)|([^:]+:[0-9]+):.*")
@@ -40,11 +34,8 @@ groups:
   - record: fabricwatch:port_errors:growth1m
     expr: |-
       label_replace(label_join((
-        (fabricwatch_rdma_events_total{class=~"link", counter=~"link_error_recovery|local_link_integrity_errors"} > 0)
-        - (
-          fabricwatch_rdma_events_total{class=~"link", counter=~"link_error_recovery|local_link_integrity_errors"} offset 1m
-          or min_over_time(fabricwatch_rdma_events_total{class=~"link", counter=~"link_error_recovery|local_link_integrity_errors"}[1m])
-        ) > 0
+        (last_over_time(fabricwatch_rdma_events_total{class=~"link", counter=~"link_error_recovery|local_link_integrity_errors"}[5s:5s]) > 0)
+        - min_over_time(fabricwatch_rdma_events_total{class=~"link", counter=~"link_error_recovery|local_link_integrity_errors"}[64999ms:5s]) > 0
       ), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
     labels:
       source: rdma_rare
@@ -52,11 +43,8 @@ groups:
     expr: |-
       label_replace(label_join((
         (
-          (fabricwatch_ethtool_events_total{class=~"link|congestion", counter=~"module_(bus_stuck|high_temp|bad_shorted)|tx_pause_storm_error_events"} > 0)
-          - (
-            fabricwatch_ethtool_events_total{class=~"link|congestion", counter=~"module_(bus_stuck|high_temp|bad_shorted)|tx_pause_storm_error_events"} offset 1m
-            or min_over_time(fabricwatch_ethtool_events_total{class=~"link|congestion", counter=~"module_(bus_stuck|high_temp|bad_shorted)|tx_pause_storm_error_events"}[1m])
-          ) > 0
+          (last_over_time(fabricwatch_ethtool_events_total{class=~"link|congestion", counter=~"module_(bus_stuck|high_temp|bad_shorted)|tx_pause_storm_error_events"}[5s:5s]) > 0)
+          - min_over_time(fabricwatch_ethtool_events_total{class=~"link|congestion", counter=~"module_(bus_stuck|high_temp|bad_shorted)|tx_pause_storm_error_events"}[64999ms:5s]) > 0
         )
         * on (job, instance, interface) group_left (device, port) fabricwatch_interface_info
       ), "subject", ":", "device", "port", "interface"), "subject", "$1$2", "subject", "::(.+)|([^:]+:[0-9]+):.*")
@@ -81,11 +69,8 @@ groups:
   - record: fabricwatch:port_errors:growth1m
     expr: |-
       label_replace(label_join((
-        (fabricwatch_rdma_events_total{class=~"link|discard", counter=~"link_downed|excessive_buffer_overrun_errors|port_xmit_discards|ip[46]In(Discards|TruncatedPkts)|(rx|tx)_roce_(discards|errors)"} > 0)
-        - (
-          fabricwatch_rdma_events_total{class=~"link|discard", counter=~"link_downed|excessive_buffer_overrun_errors|port_xmit_discards|ip[46]In(Discards|TruncatedPkts)|(rx|tx)_roce_(discards|errors)"} offset 1m
-          or min_over_time(fabricwatch_rdma_events_total{class=~"link|discard", counter=~"link_downed|excessive_buffer_overrun_errors|port_xmit_discards|ip[46]In(Discards|TruncatedPkts)|(rx|tx)_roce_(discards|errors)"}[1m])
-        ) > 0
+        (last_over_time(fabricwatch_rdma_events_total{class=~"link|discard", counter=~"link_downed|excessive_buffer_overrun_errors|port_xmit_discards|ip[46]In(Discards|TruncatedPkts)|(rx|tx)_roce_(discards|errors)"}[5s:5s]) > 0)
+        - min_over_time(fabricwatch_rdma_events_total{class=~"link|discard", counter=~"link_downed|excessive_buffer_overrun_errors|port_xmit_discards|ip[46]In(Discards|TruncatedPkts)|(rx|tx)_roce_(discards|errors)"}[64999ms:5s]) > 0
       ), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
     labels:
       source: rdma_discard
@@ -93,22 +78,24 @@ groups:
     expr: |-
       label_replace(label_join((
         (
-          (fabricwatch_ethtool_events_total{class=~"link|discard", counter=~"link_down_events_phy|(rx|tx)_discards_phy|rx_prio[0-7]_(discards|buf_discard|cong_discard)|rx_oversize_pkts_phy|outbound_pci_buffer_overflow|link_down_events|rx_stat_discard|rx_discard_packets_cos[0-7]|rx_dropped[.]nic|frames_rx_dropped|hw_(rx|tx)_dropped"} > 0)
-          - (
-            fabricwatch_ethtool_events_total{class=~"link|discard", counter=~"link_down_events_phy|(rx|tx)_discards_phy|rx_prio[0-7]_(discards|buf_discard|cong_discard)|rx_oversize_pkts_phy|outbound_pci_buffer_overflow|link_down_events|rx_stat_discard|rx_discard_packets_cos[0-7]|rx_dropped[.]nic|frames_rx_dropped|hw_(rx|tx)_dropped"} offset 1m
-            or min_over_time(fabricwatch_ethtool_events_total{class=~"link|discard", counter=~"link_down_events_phy|(rx|tx)_discards_phy|rx_prio[0-7]_(discards|buf_discard|cong_discard)|rx_oversize_pkts_phy|outbound_pci_buffer_overflow|link_down_events|rx_stat_discard|rx_discard_packets_cos[0-7]|rx_dropped[.]nic|frames_rx_dropped|hw_(rx|tx)_dropped"}[1m])
-          ) > 0
+          (last_over_time(fabricwatch_ethtool_events_total{class=~"link|discard", counter=~"link_down_events_phy|(rx|tx)_discards_phy|rx_prio[0-7]_(discards|buf_discard|cong_discard)|rx_oversize_pkts_phy|outbound_pci_buffer_overflow|link_down_events|rx_stat_discard|rx_discard_packets_cos[0-7]|rx_dropped[.]nic|frames_rx_dropped|hw_(rx|tx)_dropped"}[5s:5s]) > 0)
+          - min_over_time(fabricwatch_ethtool_events_total{class=~"link|discard", counter=~"link_down_events_phy|(rx|tx)_discards_phy|rx_prio[0-7]_(discards|buf_discard|cong_discard)|rx_oversize_pkts_phy|outbound_pci_buffer_overflow|link_down_events|rx_stat_discard|rx_discard_packets_cos[0-7]|rx_dropped[.]nic|frames_rx_dropped|hw_(rx|tx)_dropped"}[64999ms:5s]) > 0
         )
         * on (job, instance, interface) group_left (device, port) fabricwatch_interface_info
       ), "subject", ":", "device", "port", "interface"), "subject", "$1$2", "subject", "::(.+)|([^:]+:[0-9]+):.*")
     labels:
       source: ethtool_discard
+  - record: fabricwatch:port_dropped
+    expr: |-
+      group by (job, instance, subject) (
+        max_over_time(fabricwatch:port_errors:growth1m{counter=~"link_downed|link_down_events_phy|link_down_events"}[1m])
+        or label_replace(label_join((min_over_time(fabricwatch_rdma_port_active[2m]) == 0), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
+      )
   - record: fabricwatch:port_errors:over_limit
     expr: |-
       fabricwatch:port_errors:growth1m{class="discard", counter=~"excessive_buffer_overrun_errors"}
       >= 1
-      unless on (job, instance, subject) max_over_time(fabricwatch:port_errors:growth1m{counter=~"link_downed|link_down_events_phy|link_down_events"}[1m])
-      unless on (job, instance, device, port) min_over_time(fabricwatch_rdma_port_active[2m]) == 0
+      unless on (job, instance, subject) fabricwatch:port_dropped
     labels:
       threshold: rdma_rare_errors
       class: discard
@@ -116,8 +103,7 @@ groups:
     expr: |-
       fabricwatch:port_errors:growth1m{class="discard", counter=~"port_xmit_discards|ip[46]In(Discards|TruncatedPkts)|(rx|tx)_roce_(discards|errors)|(rx|tx)_discards_phy|rx_prio[0-7]_(discards|buf_discard|cong_discard)|rx_oversize_pkts_phy|outbound_pci_buffer_overflow|rx_stat_discard|rx_discard_packets_cos[0-7]|rx_dropped[.]nic|frames_rx_dropped|hw_(rx|tx)_dropped"}
       >= 100
-      unless on (job, instance, subject) max_over_time(fabricwatch:port_errors:growth1m{counter=~"link_downed|link_down_events_phy|link_down_events"}[1m])
-      unless on (job, instance, device, port) min_over_time(fabricwatch_rdma_port_active[2m]) == 0
+      unless on (job, instance, subject) fabricwatch:port_dropped
     labels:
       threshold: rdma_discards
       class: discard
@@ -126,11 +112,8 @@ groups:
   - record: fabricwatch:port_errors:growth1m
     expr: |-
       label_replace(label_join((
-        (fabricwatch_rdma_events_total{class=~"retry", counter=~"req_rx_pkt_seq_err|req_rx_impl_nak_seq_err|packet_seq_err|local_ack_timeout_err|implied_nak_seq_err|rcvd_seq_err|completer_retry_err|out_of_seq_request|impaired_remote_conn_events|(tcp)?RetransSegs|Nak Sequence Error|to_retransmits|seq_err_naks_rcvd|missing_resp"} > 0)
-        - (
-          fabricwatch_rdma_events_total{class=~"retry", counter=~"req_rx_pkt_seq_err|req_rx_impl_nak_seq_err|packet_seq_err|local_ack_timeout_err|implied_nak_seq_err|rcvd_seq_err|completer_retry_err|out_of_seq_request|impaired_remote_conn_events|(tcp)?RetransSegs|Nak Sequence Error|to_retransmits|seq_err_naks_rcvd|missing_resp"} offset 1m
-          or min_over_time(fabricwatch_rdma_events_total{class=~"retry", counter=~"req_rx_pkt_seq_err|req_rx_impl_nak_seq_err|packet_seq_err|local_ack_timeout_err|implied_nak_seq_err|rcvd_seq_err|completer_retry_err|out_of_seq_request|impaired_remote_conn_events|(tcp)?RetransSegs|Nak Sequence Error|to_retransmits|seq_err_naks_rcvd|missing_resp"}[1m])
-        ) > 0
+        (last_over_time(fabricwatch_rdma_events_total{class=~"retry", counter=~"req_rx_pkt_seq_err|req_rx_impl_nak_seq_err|packet_seq_err|local_ack_timeout_err|implied_nak_seq_err|rcvd_seq_err|completer_retry_err|out_of_seq_request|impaired_remote_conn_events|(tcp)?RetransSegs|Nak Sequence Error|to_retransmits|seq_err_naks_rcvd|missing_resp"}[5s:5s]) > 0)
+        - min_over_time(fabricwatch_rdma_events_total{class=~"retry", counter=~"req_rx_pkt_seq_err|req_rx_impl_nak_seq_err|packet_seq_err|local_ack_timeout_err|implied_nak_seq_err|rcvd_seq_err|completer_retry_err|out_of_seq_request|impaired_remote_conn_events|(tcp)?RetransSegs|Nak Sequence Error|to_retransmits|seq_err_naks_rcvd|missing_resp"}[64999ms:5s]) > 0
       ), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
     labels:
       source: rdma_retry
@@ -148,18 +131,12 @@ groups:
       label_replace(label_join((
         (
           (
-            (fabricwatch_ethtool_events_total{counter="rx_corrected_bits_phy"} > 0)
-            - (
-              fabricwatch_ethtool_events_total{counter="rx_corrected_bits_phy"} offset 1m
-              or min_over_time(fabricwatch_ethtool_events_total{counter="rx_corrected_bits_phy"}[1m])
-            ) > 0
+            (last_over_time(fabricwatch_ethtool_events_total{counter="rx_corrected_bits_phy"}[5s:5s]) > 0)
+            - min_over_time(fabricwatch_ethtool_events_total{counter="rx_corrected_bits_phy"}[64999ms:5s]) > 0
           )
           > on (job, instance, interface) group_left () 1e-05 * (
-            (fabricwatch_ethtool_events_total{counter="rx_bits_phy"} > 0)
-            - (
-              fabricwatch_ethtool_events_total{counter="rx_bits_phy"} offset 1m
-              or min_over_time(fabricwatch_ethtool_events_total{counter="rx_bits_phy"}[1m])
-            ) > 0
+            (last_over_time(fabricwatch_ethtool_events_total{counter="rx_bits_phy"}[5s:5s]) > 0)
+            - min_over_time(fabricwatch_ethtool_events_total{counter="rx_bits_phy"}[64999ms:5s]) > 0
           )
         )
         * on (job, instance, interface) group_left (device, port) fabricwatch_interface_info
@@ -171,8 +148,7 @@ groups:
   - record: fabricwatch:pcie_errors:over_limit
     expr: |-
       label_replace((
-        (fabricwatch_pcie_errors_total{severity="correctable"} > 0)
-        - fabricwatch_pcie_errors_total{severity="correctable"} offset 1m > 0
+        idelta(fabricwatch_pcie_errors_total{severity="correctable"}[119999ms:1m]) > 0
         >= 10
       ), "subject", "$1", "address", "(.+)")
     labels:
@@ -185,8 +161,7 @@ groups:
   - record: fabricwatch:pcie_errors:over_limit
     expr: |-
       label_replace((
-        (fabricwatch_pcie_errors_total{severity="nonfatal"} > 0)
-        - fabricwatch_pcie_errors_total{severity="nonfatal"} offset 1m > 0
+        idelta(fabricwatch_pcie_errors_total{severity="nonfatal"}[119999ms:1m]) > 0
         >= 1
       ), "subject", "$1", "address", "(.+)")
     labels:
@@ -199,8 +174,7 @@ groups:
   - record: fabricwatch:pcie_errors:over_limit
     expr: |-
       label_replace((
-        (fabricwatch_pcie_errors_total{severity="fatal", role="other"} > 0)
-        - fabricwatch_pcie_errors_total{severity="fatal", role="other"} offset 1m > 0
+        idelta(fabricwatch_pcie_errors_total{severity="fatal", role="other"}[119999ms:1m]) > 0
         >= 1
       ), "subject", "$1", "address", "(.+)")
     labels:
@@ -210,8 +184,7 @@ groups:
   - record: fabricwatch:pcie_errors:over_limit
     expr: |-
       label_replace((
-        (fabricwatch_pcie_errors_total{severity="fatal", role!="other"} > 0)
-        - fabricwatch_pcie_errors_total{severity="fatal", role!="other"} offset 1m > 0
+        idelta(fabricwatch_pcie_errors_total{severity="fatal", role!="other"}[119999ms:1m]) > 0
         >= 1
       ), "subject", "$1", "address", "(.+)")
     labels:
@@ -747,7 +720,7 @@ groups:
       runbook_url: docs/findings.md#state_unusable
   - alert: FabricwatchRdmaErrorsGrowing
     expr: |-
-      group without (counter, class, interface, source, threshold) (max_over_time(fabricwatch:port_errors:over_limit[14m]))
+      group without (counter, class, interface, source, threshold) (max_over_time(fabricwatch:port_errors:over_limit[14m]) or fabricwatch:port_errors:over_limit)
       or on (job, instance, subject) (
         group without (code, scope, severity) (fabricwatch:finding{code="rdma_errors_growing"} and fabricwatch:finding{code="rdma_errors_growing"} offset 20s)
         unless on (job, instance, subject) max_over_time(fabricwatch:port_errors:growth1m[16m])
@@ -767,9 +740,9 @@ groups:
       runbook_url: docs/findings.md#rdma_errors_growing
   - alert: FabricwatchPcieErrorsGrowing
     expr: |-
-      group without (address, role, counter, threshold) (max_over_time(fabricwatch:pcie_errors:over_limit{severity="critical"}[14m]))
+      group without (address, role, counter, threshold) (max_over_time(fabricwatch:pcie_errors:over_limit{severity="critical"}[13m]) or fabricwatch:pcie_errors:over_limit{severity="critical"})
       or on (job, instance, subject) group without (code, scope) (fabricwatch:finding{code="pcie_errors_growing", severity="critical"})
-      or on (job, instance, subject) group without (address, role, counter, threshold) (max_over_time(fabricwatch:pcie_errors:over_limit{severity="warning"}[14m]))
+      or on (job, instance, subject) group without (address, role, counter, threshold) (max_over_time(fabricwatch:pcie_errors:over_limit{severity="warning"}[13m]) or fabricwatch:pcie_errors:over_limit{severity="warning"})
       or on (job, instance, subject) group without (code, scope) (fabricwatch:finding{code="pcie_errors_growing", severity="warning"})
       or on (job, instance, subject) (
         group without (alertname, alertstate, code, scope) (ALERTS{alertname="FabricwatchPcieErrorsGrowing"})
@@ -788,7 +761,7 @@ groups:
     expr: |-
       group by (job, instance, subject) (
         fabricwatch:finding{port!="", scope="node", severity!="info"}
-        or max_over_time(fabricwatch:port_errors:over_limit[14m])
+        or max_over_time(fabricwatch:port_errors:over_limit[14m]) or fabricwatch:port_errors:over_limit
       )
   - alert: FabricwatchRailBadOnManyNodes
     expr: |-
@@ -811,8 +784,8 @@ groups:
       fabricwatch:agent_seen
       or up{job="fabricwatch"}
       or (
-        up and on (job) fabricwatch_collector_success
-        unless on (job) (up == 1 unless on (job, instance) fabricwatch_collector_success)
+        up and on (job) fabricwatch:agent_seen == 1
+        unless on (job) (up == 1 unless on (job, instance) fabricwatch:agent_seen == 1)
       )
   - alert: FabricwatchAgentDown
     expr: fabricwatch:agent_up == 0
@@ -825,6 +798,8 @@ groups:
       summary: '{{ $labels.instance }}: The agent does not answer, so the node is not being watched'
       action: Do not drain for this alone. If the node is up, read `journalctl -u fabricwatch`, and the scrape error on Prometheus's Targets page.
       runbook_url: docs/alerting.md#agent_down
+- name: fabricwatch.collectors
+  rules:
   - alert: FabricwatchCollectorStale
     expr: |-
       label_replace((
@@ -856,27 +831,30 @@ groups:
       summary: '{{ $labels.instance }}: No self-tests in {{ $value | humanizeDuration }} of idle time'
       action: 'Run `fabricwatch selftest` on the node: it says what keeps the tests from running.'
       runbook_url: docs/alerting.md#selftests_overdue
+  interval: 1m
 - name: fabricwatch.siblings
   rules:
+  - record: fabricwatch:agent_unsure
+    expr: group by (job, instance) (up == 0 or min_over_time(fabricwatch_collector_success[2m]) == 0)
   - record: fabricwatch:node_trait
     expr: |-
       group by (job, instance, value) (label_replace((fabricwatch_topology_info{shape!=""}), "value", "$1", "shape", "(.+)"))
       * on (job, instance) group_left (node_type) fabricwatch_node_info
-      or on (job, instance) (fabricwatch:node_trait{subject="shape"} and on (job, instance) (up == 0 or min_over_time(fabricwatch_collector_success[2m]) == 0))
+      or on (job, instance) (fabricwatch:node_trait{subject="shape"} and on (job, instance) (fabricwatch:agent_unsure))
     labels:
       subject: shape
   - record: fabricwatch:node_trait
     expr: |-
       group by (job, instance, value) (label_replace((fabricwatch_versions_info{driver!=""}), "value", "$1", "driver", "(.+)"))
       * on (job, instance) group_left (node_type) fabricwatch_node_info
-      or on (job, instance) (fabricwatch:node_trait{subject="driver"} and on (job, instance) (up == 0 or min_over_time(fabricwatch_collector_success[2m]) == 0))
+      or on (job, instance) (fabricwatch:node_trait{subject="driver"} and on (job, instance) (fabricwatch:agent_unsure))
     labels:
       subject: driver
   - record: fabricwatch:node_trait
     expr: |-
       group by (job, instance, value) (label_replace((fabricwatch_versions_info{hca_firmware!=""}), "value", "$1", "hca_firmware", "(.+)"))
       * on (job, instance) group_left (node_type) fabricwatch_node_info
-      or on (job, instance) (fabricwatch:node_trait{subject="hca_firmware"} and on (job, instance) (up == 0 or min_over_time(fabricwatch_collector_success[2m]) == 0))
+      or on (job, instance) (fabricwatch:node_trait{subject="hca_firmware"} and on (job, instance) (fabricwatch:agent_unsure))
     labels:
       subject: hca_firmware
   - record: fabricwatch:node_trait:usual
@@ -900,6 +878,7 @@ groups:
       summary: '{{ $labels.instance }} has {{ $labels.subject }} {{ $labels.value }}, and most nodes of type {{ $labels.node_type }} have {{ with printf `fabricwatch:node_trait:usual{job=%q,node_type=%q,subject=%q}` $labels.job $labels.node_type $labels.subject | query }}{{ first . | label "value" }}{{ end }}'
       action: Run `fabricwatch fleet` to see all that differs, and bring the node in line after its job. If it is meant to differ, give it its own `node_type`.
       runbook_url: docs/alerting.md#node_differs
+  interval: 1m
 - name: fabricwatch.state_views
   rules:
   - record: fabricwatch:node_state
@@ -935,21 +914,21 @@ groups:
     expr: |-
       2 * group by (job, instance, subject) (fabricwatch:finding{port!="", severity="critical"})
       or 1 * group by (job, instance, subject) (fabricwatch:finding{port!="", severity="warning"})
-      or 0 * group by (job, instance, subject) (label_replace(label_join((fabricwatch_rdma_port_active == 1), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):"))
+      or 0 * group by (job, instance, subject) (label_join((fabricwatch_rdma_port_active == 1), "subject", ":", "device", "port"))
   - record: fabricwatch:fleet_rail_active_ports
     expr: label_replace(label_join((sum by (device, port) (fabricwatch_rdma_port_active)), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
   - record: fabricwatch:fleet_rail_bad_ports
-    expr: sum by (subject) (fabricwatch:rail_state > bool 0)
+    expr: |-
+      count by (subject) (group by (job, instance, subject) (fabricwatch:finding{port!="", severity=~"critical|warning"}))
+      or 0 * group by (subject) (fabricwatch:fleet_rail_active_ports > 0)
+  - record: fabricwatch:fleet_rail_errors:growth1m
+    expr: sum by (subject, class) (fabricwatch:port_errors:growth1m)
 - name: fabricwatch.traffic_views
   rules:
   - record: fabricwatch:fleet_rail_transmit_bytes:rate2m
     expr: label_replace(label_join((sum by (device, port) (rate(fabricwatch_rdma_transmit_bytes_total[2m]))), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
   - record: fabricwatch:fleet_rail_receive_bytes:rate2m
     expr: label_replace(label_join((sum by (device, port) (rate(fabricwatch_rdma_receive_bytes_total[2m]))), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
-  - record: fabricwatch:fleet_rail_errors:growth1m
-    expr: sum by (subject, class) (fabricwatch:port_errors:growth1m)
-  - record: fabricwatch:fleet_rail_congestion:rate2m
-    expr: label_replace(label_join((sum by (device, port, counter) (rate(fabricwatch_rdma_events_total{class="congestion"}[2m]))), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
   - record: fabricwatch:fleet_nccl_connections:rate5m
     expr: sum by (transport) (rate(fabricwatch_nccl_connections_total[5m]))
   - record: fabricwatch:fleet_nccl_connections:rate5m
@@ -960,3 +939,9 @@ groups:
     expr: sum(rate(fabricwatch_nccl_gdr_connections_total[5m]))
     labels:
       transport: net_gdr
+  interval: 1m
+- name: fabricwatch.congestion_views
+  rules:
+  - record: fabricwatch:fleet_rail_congestion:rate2m
+    expr: label_replace(label_join((sum by (device, port, counter) (rate(fabricwatch_rdma_events_total{class="congestion"}[2m]))), "subject", ":", "device", "port"), "subject", "$1", "subject", "(.*):")
+  interval: 1m

@@ -6,6 +6,7 @@ from agent.checks.catalogue import RULES
 from agent.checks.rdma.errors import ACTIONS
 from agent.export.alerts.files import rule_groups
 from agent.export.alerts.model import Alert, Site
+from agent.export.alerts.views import RAILS_BAD
 from collectors.counters import CounterClass
 from tests.alerts.promtool import case, counter, finding, never, run, series
 
@@ -114,6 +115,25 @@ CASES = {
             [counter("symbol_error", "link", "0x8 500x4 stale"), series("up", "1x13 0x80 1x9")],
             {"22m": [GROWING], "25m": []},
         ),
+        case(
+            "a burst during a failed scrape",
+            [counter("symbol_error", "link", "0x9 stale 50x9")],
+            {"3m": [GROWING]},
+        ),
+        case(
+            "just the limit, over a whole minute",
+            [counter("packet_seq_err", "retry", "0+5x40")],
+            {"3m": [GROWING]},
+        ),
+        case(
+            "discards beside a port that is down",
+            [DISCARDS, series("rdma_port_active", "0x40", device="mlx5_3", port="2")],
+            {"3m": [GROWING]},
+        ),
+        never(
+            "a trickle over a failed scrape",
+            [counter("symbol_error", "link", "0+2x7 stale 18+2x40")],
+        ),
         never("FEC at its usual rate", fec(100)),
         never("first scrape", [counter("symbol_error", "link", "_x6 9000x40")]),
         never("restart", [counter("symbol_error", "link", "9000x6 stale _ _ 9000x40")]),
@@ -148,6 +168,9 @@ CASES = {
             "fatal elsewhere", [aer("fatal", "0x8 1x40", "other")], {"3m": ["warning"]}, "severity"
         ),
         never("old errors, and a restart", [aer("fatal", "3x6 stale _ 3x40")]),
+        never("first scrape", [aer("fatal", "_x6 3x40")]),
+        never("total falls back", [aer("correctable", "9000x6 8000x40")]),
+        never("a trickle over a gap", [aer("correctable", "0+2x6 stale _x2 20+2x40")]),
         never("a few", [aer("correctable", "0+1x40")]),
     ],
     "agent_down": [
@@ -276,6 +299,31 @@ def test_each_finding_gives_one_alert_which_outlasts_its_agent_and_no_more(tmp_p
             ),
             never("a port that was never cabled", [series("rdma_port_active", "0x40", port="1")]),
         ],
+    )
+
+
+def test_a_rail_s_bad_ports_are_each_counted_once(tmp_path):
+    ports = [
+        series("rdma_port_active", "1x9", node, device=f"mlx5_{rail}", port="1")
+        for node in ("n1", "n2", "n3")
+        for rail in (2, 3)
+    ]
+    findings = [
+        down("n1"),
+        finding("rdma_link_flapping", "1x9", "n1"),
+        finding("rdma_link_flapping", "1x9", "n2"),
+        finding("rdma_counter_saturated", "1x9", "n3", severity="info"),
+        finding("rdma_link_flapping", "1x9", "n3", "mlx5_9:1"),
+    ]
+    samples = [
+        {"labels": f'{RAILS_BAD}{{subject="{rail}"}}', "value": count}
+        for rail, count in {"mlx5_2:1": 0, "mlx5_3:1": 2, "mlx5_9:1": 1}.items()
+    ]
+    checks = [{"expr": RAILS_BAD, "eval_time": "1m", "exp_samples": samples}]
+
+    run(
+        tmp_path,
+        [{"interval": "15s", "input_series": ports + findings, "promql_expr_test": checks}],
     )
 
 

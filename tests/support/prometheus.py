@@ -5,7 +5,7 @@ import json
 import re
 import subprocess
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -65,9 +65,16 @@ class _Server:
 
 
 class PrometheusServer(_Server):
-    """`targets` are HOST:PORT[/PATH] by node name. Stored blocks are read from `folder`/data."""
+    """`targets` are HOST:PORT[/PATH] by node name. Stored blocks are read from `folder`/data.
 
-    def __init__(self, folder, targets=(), *, rules=None, alertmanager=None, interval="500ms"):
+    While `hurried`, the groups that have an interval of their own run at `interval` too.
+    """
+
+    def __init__(
+        self, folder, targets=(), *, rules=None, alertmanager=None, interval="500ms", hurried=True
+    ):
+        if rules and hurried:
+            rules = _without_intervals(rules, folder / "rules.yml")
         static = [_target(name, address) for name, address in dict(targets).items()]
         config = {
             "global": {"scrape_interval": interval, "evaluation_interval": interval},
@@ -99,9 +106,16 @@ class PrometheusServer(_Server):
             eventually(lambda before=before: not before & self._evaluations(), 60)
 
     def _evaluations(self):
-        """The latest of each group, but for those that run only once a minute."""
-        groups = (group for group in self.rule_groups() if group["interval"] < 60)
-        return {(group["name"], group["lastEvaluation"]) for group in groups}
+        return {(group["name"], group["lastEvaluation"]) for group in self.rule_groups()}
+
+
+def _without_intervals(rules, copy):
+    document = yaml.safe_load(rules.read_text())
+    for group in document["groups"]:
+        group.pop("interval", None)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    copy.write_text(yaml.safe_dump(document))
+    return copy
 
 
 def _target(name, address):
@@ -125,10 +139,17 @@ class Alertmanager(_Server):
 
 
 @contextmanager
-def serving(answer):
+def serving(answer, protocol="HTTP/1.0"):
     """Run an HTTP server whose `answer(handler)` deals with every request, and give it."""
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = protocol
+        disable_nagle_algorithm = True
+
+        def handle(self):
+            with suppress(ConnectionError):  # the client may be killed at any time
+                super().handle()
+
         def do_GET(self):
             self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             answer(self)

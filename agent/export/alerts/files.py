@@ -6,7 +6,7 @@ import msgspec
 import yaml
 
 from agent.export.alerts import findings, fleet, pcie_errors, port_errors, views
-from agent.export.alerts.model import Group, Site
+from agent.export.alerts.model import UNHURRIED, Group, Site
 
 RULE_FILE = "prometheus/fabricwatch.rules.yml"
 _HEADER = """\
@@ -38,9 +38,11 @@ def rule_groups(site: Site) -> list[Group]:
         *pcie_errors.counter_groups(site),
         Group("fabricwatch.faults", faults),
         Group("fabricwatch.agents", tuple(findings.agent_rules(site))),
-        Group("fabricwatch.siblings", tuple(fleet.trait_rules(site))),
+        Group("fabricwatch.collectors", tuple(findings.collector_rules(site)), UNHURRIED),
+        Group("fabricwatch.siblings", tuple(fleet.trait_rules(site)), UNHURRIED),
         Group("fabricwatch.state_views", tuple(views.state_rules())),
-        Group("fabricwatch.traffic_views", tuple(views.traffic_rules())),
+        Group("fabricwatch.traffic_views", tuple(views.traffic_rules()), UNHURRIED),
+        Group("fabricwatch.congestion_views", (views.congestion_rule(),), UNHURRIED),
     ]
 
 

@@ -30,9 +30,10 @@ def finding_rules(site: Site, except_codes: Collection[str]) -> list[Recording |
 
 def agent_rules(site: Site) -> list[Recording | Alert]:
     seen = f"up and on ({NODE}) (fabricwatch_collector_success or {_AGENT_SEEN})"
+    targets = promql.agent_targets(f"{_AGENT_SEEN} == 1")
     return [
         Recording(_AGENT_SEEN, seen),
-        Recording(AGENT_UP, f"{_AGENT_SEEN}\nor {promql.AGENT_TARGETS}"),
+        Recording(AGENT_UP, f"{_AGENT_SEEN}\nor {targets}"),
         _about_agent(
             "agent_down",
             site,
@@ -42,6 +43,11 @@ def agent_rules(site: Site) -> list[Recording | Alert]:
             "Do not drain for this alone. If the node is up, read `journalctl -u fabricwatch`,"
             " and the scrape error on Prometheus's Targets page.",
         ),
+    ]
+
+
+def collector_rules(site: Site) -> list[Alert]:
+    return [
         _about_agent(
             "collector_stale",
             site,

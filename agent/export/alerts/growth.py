@@ -14,9 +14,11 @@ PLACE = f"{NODE}, subject"
 WINDOW = duration(WINDOW_SECONDS)
 
 
-def held(record: str, site: Site) -> str:
-    """Growth stays in the window for a while, and that counts towards the quiet period."""
-    return f"max_over_time({record}[{duration(site.config.quiet_period_seconds - WINDOW_SECONDS)}])"
+def held(record: str, site: Site, seconds_spent: float = WINDOW_SECONDS) -> str:
+    """Growth is still recorded for a while after it ends, which counts towards the quiet period."""
+    rest = duration(site.config.quiet_period_seconds - seconds_spent)
+    # A short rest can fall between two passes of the group that records.
+    return f"max_over_time({record}[{rest}]) or {record}"
 
 
 def whole_episode(site: Site) -> str:

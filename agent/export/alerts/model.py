@@ -6,6 +6,8 @@ from agent.checks.finding import Threshold
 from agent.config.schema import Config
 
 DEFAULT_MANUAL = "docs"
+# The interval of groups in which nothing is urgent.
+UNHURRIED = "1m"
 
 
 class Site(msgspec.Struct, frozen=True):

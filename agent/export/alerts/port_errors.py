@@ -1,6 +1,6 @@
 """The alert on a port's growing error counters, from sysfs and from ethtool."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from agent.checks.catalogue import rdma
 from agent.checks.counters import WINDOW_SECONDS
@@ -20,12 +20,15 @@ from collectors.rdma.classes import ALL_ROWS as RDMA_ROWS
 RULE = rdma.RDMA_ERRORS_GROWING
 PORT_GROWTH = "fabricwatch:port_errors:growth1m"
 PORT_OVER_LIMIT = "fabricwatch:port_errors:over_limit"
+_PORT_DROPPED = "fabricwatch:port_dropped"
 _RDMA_TOTAL = "fabricwatch_rdma_events_total"
 _ETHTOOL_TOTAL = "fabricwatch_ethtool_events_total"
 _HEAD_START = "20s"
 
 
-def error_growth(seconds: float, part: str | None = None) -> dict[str, str]:
+def error_growth(
+    seconds: float, part: str | None = None, grown: Callable[[str, float], str] = promql.growth
+) -> dict[str, str]:
     """By collector, the growth of the counters that bear on the finding, each with a `subject`."""
     expressions = {}
     for collector, metric, table, with_subject in (
@@ -34,7 +37,7 @@ def error_growth(seconds: float, part: str | None = None) -> dict[str, str]:
     ):
         if rows := [row for row in table if _part_of(row) and part in (None, _part_of(row))]:
             matchers = f"class=~{any_of(row.kind for row in rows)}, counter=~{_names(rows)}"
-            expressions[collector] = with_subject(promql.growth(f"{metric}{{{matchers}}}", seconds))
+            expressions[collector] = with_subject(grown(f"{metric}{{{matchers}}}", seconds))
     return expressions
 
 
@@ -46,9 +49,10 @@ def counter_groups(site: Site) -> list[Group]:
             parts.setdefault(part, []).append(row)
     groups = []
     for part, rows in parts.items():
+        expressions = error_growth(WINDOW_SECONDS, part, promql.grid_growth)
         grown = (
             Recording(PORT_GROWTH, expression, {"source": f"{collector}_{part}"})
-            for collector, expression in error_growth(WINDOW_SECONDS, part).items()
+            for collector, expression in expressions.items()
         )
         groups.append(Group(f"fabricwatch.port_{part}", (*grown, *_limits(rows, site))))
     return [*groups, Group("fabricwatch.port_fec", (_corrected_bits(site),))]
@@ -95,7 +99,7 @@ def _under_port(expression: str) -> str:
         f"* on ({NODE}, interface) group_left (device, port) fabricwatch_interface_info"
     )
     # An interface without a port is its own subject.
-    either = f'label_join({nested(joined)}, "subject", ":", "device", "port", "interface")'
+    either = promql.join_subject(joined, "device", "port", "interface")
     pattern = "::(.+)|([^:]+:[0-9]+):.*"
     return f'label_replace({either}, "subject", "$1$2", "subject", "{pattern}")'
 
@@ -105,7 +109,8 @@ def _limits(rows: list[Row], site: Site) -> Iterator[Recording]:
     for row in rows:
         if threshold := limit_of(row):
             by_limit.setdefault((threshold, row.kind), []).append(row)
-    drops = _names(row for row in rows if row.role is Role.LINK_DROP)
+    if drops := [row for row in rows if row.role is Role.LINK_DROP]:
+        yield _dropped_ports(drops)
     for (threshold, kind), alike in by_limit.items():
         expression = (
             f'{PORT_GROWTH}{{class="{kind}", counter=~{_names(alike)}}}\n'
@@ -113,17 +118,20 @@ def _limits(rows: list[Row], site: Site) -> Iterator[Recording]:
         )
         if kind is CounterClass.DISCARD:
             # A port discards all that is queued when its link goes down.
-            expression += (
-                f"\nunless on ({PLACE}) max_over_time({PORT_GROWTH}{{counter=~{drops}}}[{WINDOW}])"
-                f"\nunless on ({NODE}, device, port)"
-                f" min_over_time(fabricwatch_rdma_port_active[{duration(2 * WINDOW_SECONDS)}]) == 0"
-            )
+            expression += f"\nunless on ({PLACE}) {_PORT_DROPPED}"
         yield Recording(PORT_OVER_LIMIT, expression, {"threshold": threshold.name, "class": kind})
+
+
+def _dropped_ports(drops: list[Row]) -> Recording:
+    counted = f"max_over_time({PORT_GROWTH}{{counter=~{_names(drops)}}}[{WINDOW}])"
+    seen = f"min_over_time(fabricwatch_rdma_port_active[{duration(2 * WINDOW_SECONDS)}]) == 0"
+    either = f"{counted}\nor {promql.by_port(seen)}"
+    return Recording(_PORT_DROPPED, f"group by ({PLACE}) {nested(either)}")
 
 
 def _corrected_bits(site: Site) -> Recording:
     corrected, received = (
-        nested(promql.growth(f'{_ETHTOOL_TOTAL}{{counter="{name}"}}', WINDOW_SECONDS))
+        nested(promql.grid_growth(f'{_ETHTOOL_TOTAL}{{counter="{name}"}}', WINDOW_SECONDS))
         for name in ("rx_corrected_bits_phy", "rx_bits_phy")
     )
     limit = number(site.limit(rdma.CORRECTED_BITS))

@@ -1,4 +1,8 @@
-"""Pieces of PromQL that the rules, the dashboards and `fleet` share."""
+"""Pieces of PromQL that the rules, the dashboards and `fleet` share.
+
+A query costs about the same for each series that a selector finds, whatever it then does with the
+samples, and Prometheus reads a repeated selector anew. So name a large one as seldom as possible.
+"""
 
 import json
 import math
@@ -9,15 +13,24 @@ from textwrap import indent
 # Joins name the scrape job too: one host name is often the instance of several exporters.
 NODE = "job, instance"
 _RE2_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")
+_GRID_SECONDS = 5
 
-# Targets that have never answered are known by their company: a scrape job in which all that
-# answers is an agent. No rule needs the job to have a certain name.
-AGENT_TARGETS = f"""\
+
+def agent_targets(answering: str) -> str:
+    """The `up` of each agent, given any series of those that answer.
+
+    Targets that have never answered are known by their company: a scrape job in which all that
+    answers is an agent. No rule needs the job to have a certain name.
+    """
+    return f"""\
 up{{job="fabricwatch"}}
 or (
-  up and on (job) fabricwatch_collector_success
-  unless on (job) (up == 1 unless on ({NODE}) fabricwatch_collector_success)
+  up and on (job) {answering}
+  unless on (job) (up == 1 unless on ({NODE}) {answering})
 )"""
+
+
+AGENT_TARGETS = agent_targets("fabricwatch_collector_success")
 
 
 def quoted(text: str) -> str:
@@ -49,7 +62,7 @@ def nested(expression: str) -> str:
 
 
 def growth(selector: str, seconds: float) -> str:
-    """Exact growth of the totals that grew.
+    """Exact growth of the totals that grew, even of one that is younger than the window.
 
     increase() extrapolates, needs two scrapes within the window, and takes a total that fell
     back after a power loss for a reset, and so all of it for growth.
@@ -59,13 +72,32 @@ def growth(selector: str, seconds: float) -> str:
     return f"({selector} > 0)\n- {nested(before)} > 0"
 
 
+def grid_growth(selector: str, seconds: float) -> str:
+    """The same from two selectors in place of three, but up to 5 s late, and for a short window."""
+    step = duration(_GRID_SECONDS)
+    return (
+        f"(last_over_time({selector}[{step}:{step}]) > 0)\n"
+        f"- min_over_time({on_grid(selector, seconds, _GRID_SECONDS)}) > 0"
+    )
+
+
+def on_grid(selector: str, seconds: float, step: float) -> str:
+    """The values at each multiple of `step`, from `seconds` before the latest one up to it."""
+    # A range includes both its ends, so it stops just short of one step more.
+    return f"{selector}[{round(1000 * (seconds + step)) - 1}ms:{duration(step)}]"
+
+
 def copy_label(expression: str, target: str, source: str, pattern: str = "(.+)") -> str:
     return f'label_replace({nested(expression)}, "{target}", "$1", "{source}", "{pattern}")'
 
 
+def join_subject(expression: str, *labels: str) -> str:
+    return f'label_join({nested(expression)}, "subject", ":", {", ".join(map(quoted, labels))})'
+
+
 def by_port(expression: str) -> str:
     """Add `subject`, as findings name a port. A counter of a whole device has no port."""
-    joined = f'label_join({nested(expression)}, "subject", ":", "device", "port")'
+    joined = join_subject(expression, "device", "port")
     return f'label_replace({joined}, "subject", "$1", "subject", "(.*):")'
 
 

@@ -3,7 +3,7 @@
 from agent.export.alerts.findings import AGENT_UP, FINDING
 from agent.export.alerts.model import Recording
 from agent.export.alerts.port_errors import PORT_GROWTH
-from agent.export.alerts.promql import NODE, by_port
+from agent.export.alerts.promql import NODE, by_port, join_subject
 
 NODE_STATE = "fabricwatch:node_state"
 NODES_BY_STATE = "fabricwatch:fleet_nodes"
@@ -34,7 +34,10 @@ def state_rules() -> list[Recording]:
         f'{rank} * group by ({NODE}, subject) ({FINDING}{{port!="", severity="{severity}"}})'
         for rank, severity in ((2, "critical"), (1, "warning"))
     )
-    active = by_port("fabricwatch_rdma_port_active == 1")
+    active = join_subject("fabricwatch_rdma_port_active == 1", "device", "port")
+    # Counted from the few findings, which is cheaper than reading every rail's state again.
+    bad = f'group by ({NODE}, subject) ({FINDING}{{port!="", severity=~"critical|warning"}})'
+    rails_bad = f"count by (subject) ({bad})\nor 0 * group by (subject) ({RAILS_ACTIVE} > 0)"
     return [
         Recording(NODE_STATE, node_state),
         *(
@@ -46,12 +49,17 @@ def state_rules() -> list[Recording]:
         Recording(FINDINGS_BY_CODE, f"count by (code, scope, severity) ({FINDING})"),
         Recording(RAIL_STATE, f"{rail_state}\nor 0 * group by ({NODE}, subject) ({active})"),
         Recording(RAILS_ACTIVE, by_port(f"sum by ({_RAIL}) (fabricwatch_rdma_port_active)")),
-        Recording(RAILS_BAD, f"sum by (subject) ({RAIL_STATE} > bool 0)"),
+        Recording(RAILS_BAD, rails_bad),
+        Recording(RAIL_ERRORS, f"sum by (subject, class) ({PORT_GROWTH})"),
     ]
 
 
+def congestion_rule() -> Recording:
+    rates = 'rate(fabricwatch_rdma_events_total{class="congestion"}[2m])'
+    return Recording(RAIL_CONGESTION, by_port(f"sum by ({_RAIL}, counter) ({rates})"))
+
+
 def traffic_rules() -> list[Recording]:
-    congestion = 'rate(fabricwatch_rdma_events_total{class="congestion"}[2m])'
     connections = {
         "socket": "sum(rate(fabricwatch_nccl_socket_connections_total[5m]))",
         "gdr": "sum(rate(fabricwatch_nccl_gdr_connections_total[5m]))",
@@ -64,8 +72,6 @@ def traffic_rules() -> list[Recording]:
                 (RAIL_RECEIVED, "fabricwatch_rdma_receive_bytes_total"),
             )
         ),
-        Recording(RAIL_ERRORS, f"sum by (subject, class) ({PORT_GROWTH})"),
-        Recording(RAIL_CONGESTION, by_port(f"sum by ({_RAIL}, counter) ({congestion})")),
         Recording(CONNECTIONS, "sum by (transport) (rate(fabricwatch_nccl_connections_total[5m]))"),
         *(
             Recording(CONNECTIONS, expression, {"transport": f"net_{name}"})
