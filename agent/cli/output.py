@@ -28,10 +28,10 @@ def exit_status_of(findings: Iterable["Finding"]) -> int:
 
 def print_json(document: object) -> None:
     """Print structs, dicts and lists as one JSON document."""
-    import msgspec
+    from agent.runbook.saving import indented_json
 
     sys.stdout.flush()
-    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    sys.stdout.buffer.write(indented_json(document))
 
 
 def print_why_unknown(cause: str) -> None:

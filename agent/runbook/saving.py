@@ -1,6 +1,7 @@
 """Writing the files that a command leaves for its user."""
 
 import contextlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,13 @@ from collectors.errors import InputError
 
 
 def indented_json(document: object) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(document)) + b"\n"
+    try:
+        encoded = msgspec.json.encode(document)
+    except UnicodeEncodeError:  # a path that is not UTF-8
+        text = json.dumps(msgspec.to_builtins(document), ensure_ascii=False)
+        # Decoded again, so that NaN becomes null as it does above.
+        encoded = msgspec.json.encode(json.loads(text.encode(errors="replace")))
+    return msgspec.json.format(encoded) + b"\n"
 
 
 @contextlib.contextmanager

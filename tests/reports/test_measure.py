@@ -9,9 +9,10 @@ from agent.checks.counters import Counters
 from agent.checks.snapshot import Snapshot
 from agent.checks.view import NodeView
 from agent.config.gate import GateConfig
+from agent.config.schema import Config
 from agent.runbook.gate.judge import judge
 from agent.runbook.gate.loading import load_side
-from agent.runbook.measure.competing import competing_work
+from agent.runbook.measure.competing import competing_work, gpu_process_names
 from agent.runbook.measure.deltas import counter_deltas
 from agent.runbook.measure.links import Link
 from agent.runbook.measure.run_profile import nccl_settings, run_profile
@@ -284,6 +285,14 @@ def test_a_competing_workload_is_a_gpu_process_or_traffic(process, words_sent, s
     view = NodeView(gpu=GpuSample(gpus=(gpu,)), rdma=rdma, counters=counters)
 
     assert len(list(competing_work(view, {7: process}))) == signs
+
+
+def test_a_gpu_process_is_named_from_the_configured_root(node):
+    node.write("proc/7/comm", "Xorg")
+    gpu = Gpu(uuid="GPU-0", index=0, address="0000:18:00.0", processes=(GpuProcess(7),))
+    view = NodeView(config=Config(root=str(node.root)), gpu=GpuSample(gpus=(gpu,)))
+
+    assert gpu_process_names(view) == {7: "Xorg"}
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
-"""Exit statuses stay as documented when the output cannot be written, and on odd numbers."""
+"""Exit statuses stay as documented when the output cannot be written as it is."""
 
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.support.command import COMMAND, fabricwatch
+from agent.runbook.saving import replace_file
+from collectors.errors import InputError
+from tests.reports.samples import nccl
+from tests.support.command import COMMAND, fabricwatch, fabricwatch_json
 
 
 def status_with(redirection, *arguments):
@@ -41,3 +45,20 @@ def test_a_timeout_of_nan_is_wrong_usage(check):
 
     assert (result.returncode, result.stdout) == (3, "")
     assert "not a finite number" in result.stderr
+
+
+def test_a_path_that_is_not_utf_8_still_gives_json(tmp_path):
+    path = tmp_path / os.fsdecode(b"day\xff")
+    path.write_text(nccl())
+
+    status, result = fabricwatch_json("gate", path, path)
+
+    assert (status, result["current"]) == (0, f"{tmp_path}/day?")
+
+
+def test_a_folder_in_place_of_a_file_is_refused_and_left_clean(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    with pytest.raises(InputError, match="cannot write"):
+        replace_file(Path(), b"text")
+    assert list(tmp_path.iterdir()) == []
