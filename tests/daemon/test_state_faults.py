@@ -4,6 +4,7 @@ import json
 import os
 import random
 import resource
+import subprocess
 import threading
 
 import pytest
@@ -145,6 +146,51 @@ def test_a_disk_that_refuses_writes_stops_nothing_and_is_caught_up(node, start_d
     daemon.wait(lambda: not daemon.findings())
     daemon.kill()
     assert started(start_daemon, node).value(EVENTS, **RETRIES) == 8
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = ["mount", "-t", "tmpfs", "-o", "size=1m,mode=700", "tmpfs", disk]
+    if subprocess.run(mount, capture_output=True, check=False).returncode:
+        pytest.skip("needs the right to mount a file system")
+    yield disk
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_stops_nothing_and_loses_nothing(node, small_disk, start_daemon):
+    daemon = started(start_daemon, node, state_dir=small_disk / "state")
+    with pytest.raises(OSError, match="No space left"):
+        (small_disk / "filler").write_bytes(bytes(2**20))
+    node.grow(0, "packet_seq_err", 70)
+    daemon.wait(lambda: daemon.value(EVENTS, **RETRIES) == 70)
+
+    assert daemon.wait_for_finding("rdma_errors_growing")
+    assert "No space left" in daemon.wait_for_finding("state_unusable")["evidence"][0]
+
+    (small_disk / "filler").unlink()
+    daemon.wait(lambda: not daemon.findings("state_unusable"))
+    daemon.kill()
+    node.write(node.counter(0, "packet_seq_err"), 1)
+    again = started(start_daemon, node, state_dir=daemon.state_dir)
+    assert again.value(EVENTS, **RETRIES) == 71
+    assert again.findings("rdma_errors_growing")
+
+
+def test_a_read_only_folder_is_read_and_stops_nothing(node, small_disk, start_daemon):
+    first = started(start_daemon, node, state_dir=small_disk / "state")
+    node.grow(0, "packet_seq_err", 3)
+    first.wait(lambda: first.value(EVENTS, **RETRIES) == 3)
+    first.stop()
+    subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
+
+    daemon = started(start_daemon, node, state_dir=first.state_dir)
+    node.grow(0, "packet_seq_err", 50)
+
+    assert daemon.wait_for_finding("rdma_errors_growing")
+    assert daemon.value(EVENTS, **RETRIES) == 53
+    assert "Read-only file system" in daemon.wait_for_finding("state_unusable")["evidence"][0]
 
 
 def test_a_state_folder_that_cannot_be_made_stops_nothing(tmp_path, node, start_daemon):
