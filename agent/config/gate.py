@@ -8,7 +8,7 @@ from agent.config.section import Section
 
 Action = Literal["pass", "warn", "block"]
 Percent = Annotated[float, Meta(gt=0, le=10000)]
-Size = Annotated[int, Meta(ge=1)]
+Size = Annotated[int, Meta(ge=1, le=2**63 - 1)]
 
 
 class GateConfig(Section, frozen=True):
@@ -19,7 +19,7 @@ class GateConfig(Section, frozen=True):
         Percent, Meta(description="Block when it falls this far and repeated runs confirm it.")
     ] = 10.0
     confirming_runs: Annotated[
-        int, Meta(ge=1, description="How many runs must show a loss before it blocks.")
+        int, Meta(ge=1, le=10**6, description="How many runs must show a loss before it blocks.")
     ] = 2
     latency_warn_percent: Annotated[
         Percent,

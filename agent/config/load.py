@@ -2,8 +2,8 @@
 
 import difflib
 import math
+import os
 import re
-import tomllib
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,10 @@ import msgspec
 
 from agent.checks.catalogue import THRESHOLDS
 from agent.config.address import parse_listen
-from agent.config.file import MAX_CONFIG_BYTES, config_file_in_use
+from agent.config.file import config_file_in_use, read_toml
 from agent.config.schema import COLLECTORS, Config, Intervals
 from agent.config.section import Section
 from collectors.errors import InputError
-from collectors.text import read_saved_text
 
 
 def load_config(
@@ -47,15 +46,14 @@ def load_config(
         flags["nccl"] = msgspec.structs.replace(config.nccl, logs=(*config.nccl.logs, *nccl_logs))
     config = msgspec.structs.replace(config, **flags)
     _validate(config)
-    if not config.root_path.is_dir():
+    if not os.path.isdir(config.root_path):  # noqa: PTH112 - never raises
         raise InputError(f"the root {config.root} is not a folder")
     return msgspec.structs.replace(config, root=str(config.root_path.absolute()))
 
 
 def _read(path: Path) -> Config:
-    text = read_saved_text(path, MAX_CONFIG_BYTES)
+    table = read_toml(path)
     try:
-        table = tomllib.loads(text)
         _refuse_unknown_keys(table, Config(), "")
         _refuse_thresholds_in_words(table.get("thresholds"))
         config = msgspec.convert(table, Config)
@@ -117,10 +115,19 @@ def _validate(config: Config) -> None:
             raise InputError(f"unknown threshold {name!r}{_suggest(name, THRESHOLDS)}")
         if not math.isfinite(value) or value < 0:
             raise InputError(f"thresholds.{name} must be a number from 0 up, not {value}")
-    if "\0" in config.root + config.state_dir:
-        raise InputError("a path holds a NUL character")
+    _refuse_nul(config, "")
     http = config.http
     if bool(http.tls_certificate) != bool(http.tls_key):
         raise InputError("http.tls_certificate and http.tls_key go together")
     if http.client_ca and not http.tls_certificate:
         raise InputError("http.client_ca needs http.tls_certificate and http.tls_key")
+
+
+def _refuse_nul(section: Section, prefix: str) -> None:
+    """Most strings are paths or patterns of paths, and no system call takes a NUL."""
+    for name in section.__struct_fields__:
+        value = getattr(section, name)
+        if isinstance(value, Section):
+            _refuse_nul(value, f"{prefix}{name}.")
+        elif isinstance(value, str | tuple) and "\0" in "".join(value):
+            raise InputError(f"{prefix}{name} holds a NUL character")

@@ -30,7 +30,8 @@ class SelftestConfig(Section, frozen=True):
         Meta(ge=0, le=86400, description="How long the node must be idle for a scheduled round."),
     ] = 300.0
     idle_bytes_per_second: Annotated[
-        float, Meta(ge=0, description="RDMA traffic on a port above which the node is busy.")
+        float,
+        Meta(ge=0, le=1e30, description="RDMA traffic on a port above which the node is busy."),
     ] = 1e6
     busy_paths: Annotated[
         tuple[_AbsolutePath, ...],
