@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from collectors.errors import InputError
-from collectors.pairs.hosts import MAX_HOSTS, MAX_LIST_BYTES, expand
+from collectors.pairs.hosts import MAX_HOSTS, MAX_LIST_BYTES, MAX_NAME_LENGTH, Speller
 from collectors.pairs.table import Table, name_in
 from collectors.text import printable, read_saved_text
 
@@ -47,10 +47,11 @@ def leaves_of(nodes: Sequence[str], leaves: Mapping[str, str]) -> dict[str, str]
 def _from_csv(path: Path, text: str) -> dict[str, str]:
     table = Table(path, text, _COLUMNS, ("node", "leaf"))
     leaves: dict[str, str] = {}
+    speller = Speller()
     for row in table.rows():
         node, leaf = (name_in(row[table.positions[column]]) for column in _COLUMNS)
         try:
-            nodes = expand(node) if "[" in node else [node]
+            nodes = speller.expand(node) if "[" in node else [node]
         except InputError as error:
             raise table.error(str(error)) from None
         if not node or len(leaves) > MAX_HOSTS:
@@ -63,9 +64,11 @@ def _from_csv(path: Path, text: str) -> dict[str, str]:
 
 def _from_slurm(path: Path, text: str) -> dict[str, str]:
     switches: dict[str, dict[str, None]] = {}
+    speller = Speller()
     for number, line in _logical_lines(text):
         try:
-            switch, nodes = _switch(line)
+            switch, host_list = _switch(line)
+            nodes = speller.expand(host_list)
             if len(switches) > MAX_HOSTS:
                 raise InputError(f"more than {MAX_HOSTS} nodes")
         except InputError as error:
@@ -75,7 +78,8 @@ def _from_slurm(path: Path, text: str) -> dict[str, str]:
     return {node: "+".join(names) for node, names in switches.items()}
 
 
-def _switch(line: str) -> tuple[str, list[str]]:
+def _switch(line: str) -> tuple[str, str]:
+    """Give the name of a line's switch, and its host list."""
     settings: dict[str, str] = {}
     position = 0
     while found := _SETTING.match(line, position):
@@ -86,16 +90,18 @@ def _switch(line: str) -> tuple[str, list[str]]:
     name = settings.get("switchname") or settings.get("blockname") or ""
     if "nodes" in settings and not name:
         raise InputError("Nodes= has no SwitchName=")
-    return name, expand(settings.get("nodes", ""))
+    if len(name) > MAX_NAME_LENGTH:
+        raise InputError(f"the switch's name is longer than {MAX_NAME_LENGTH} characters")
+    return name, settings.get("nodes", "")
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
     """Drop comments, and join lines that end in a backslash."""
-    pending = ""
+    pieces = []
     for number, line in enumerate([*text.split("\n"), ""], 1):
-        pending += line.partition("#")[0].rstrip()
-        if pending.endswith("\\"):
-            pending = pending[:-1]
-        elif pending:
-            yield number, pending.strip()
-            pending = ""
+        piece = line.partition("#")[0].rstrip()
+        pieces.append(piece.removesuffix("\\"))
+        if not piece.endswith("\\"):
+            if joined := "".join(pieces).strip():
+                yield number, joined
+            pieces = []

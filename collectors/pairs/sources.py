@@ -1,5 +1,6 @@
 """Matrices from whatever a user names: a CSV, a sweep, or a folder of two-node nccl-tests runs."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from collectors.errors import InputError
 from collectors.pairs.matrix import Matrix, MatrixBuilder
 from collectors.pairs.matrix_csv import read_matrix_csv
 from collectors.pairs.sweep_folder import MANIFEST, read_sweep
-from collectors.reports.files import read_tool_output
+from collectors.reports.files import is_folder, read_tool_output
 from collectors.reports.nccl_records import NcclReport, NcclRun
 from collectors.text import natural_order, printable
 
@@ -22,9 +23,9 @@ class Matrices(msgspec.Struct, frozen=True):
 
 
 def read_matrices(path: Path) -> Matrices:
-    if not path.is_dir():
+    if not is_folder(path):
         return Matrices([read_matrix_csv(path)])
-    if (path / MANIFEST).exists():
+    if os.path.lexists(path / MANIFEST):
         return Matrices(read_sweep(path))
     return _read_nccl_folder(path)
 
@@ -41,7 +42,7 @@ def run_problem(run: NcclRun) -> str:
 def _read_nccl_folder(folder: Path) -> Matrices:
     runs: dict[tuple[str, int], list[NcclRun]] = defaultdict(list)
     skipped = []
-    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
+    for path in sorted(filter(os.path.isfile, folder.rglob("*"))):
         try:
             for run in _two_node_runs(path):
                 runs[run.collective or "unnamed", (run.ranks or 2) // 2].append(run)

@@ -6,11 +6,12 @@ from pathlib import Path
 import msgspec
 
 from collectors.errors import InputError
-from collectors.pairs.matrix import UNMEASURED, Matrix, MatrixBuilder, with_leaves
+from collectors.pairs.matrix import MAX_NODES, UNMEASURED, Matrix, MatrixBuilder, with_leaves
 from collectors.pairs.run_files import read_journal, read_manifest
 
 MANIFEST = "sweep.json"
 ANY_RAIL = ""
+MAX_PORTS = 32 * MAX_NODES  # hosts times rails; each takes 32 KiB
 
 
 class Sweep(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +38,11 @@ class SweepMatrices:
     """The latest measurement of each direction, with one matrix for each rail."""
 
     def __init__(self, sweep: Sweep, measurements: Iterable[Measurement] = ()) -> None:
+        if not 0 < len(sweep.hosts) * len(sweep.rails) <= MAX_PORTS:
+            raise InputError(
+                f"a sweep has 1 to {MAX_PORTS} ports, and this one has "
+                f"{len(sweep.rails)} rails on {len(sweep.hosts)} hosts"
+            )
         self._sweep = sweep
         self._rails = {
             rail: MatrixBuilder(f"{sweep.test} {rail}".strip(), sweep.hosts) for rail in sweep.rails
@@ -52,7 +58,7 @@ class SweepMatrices:
         if matrix is None or not {source, destination} <= matrix.numbers.keys():
             raise InputError(f"a result for {source} and {destination} is not of this sweep")
         if busbw is None:
-            matrix.failures[source, destination] = measurement.error
+            matrix.failures[source, destination] = measurement.error or "no cause was recorded"
         if measurement.tried:
             matrix.add(source, destination, UNMEASURED if busbw is None else max(busbw, 0))
             self.latest_time = max(self.latest_time, measurement.time)
@@ -71,4 +77,4 @@ class SweepMatrices:
 def read_sweep(folder: Path) -> list[Matrix]:
     sweep = read_manifest(folder / MANIFEST, Sweep)
     matrices = SweepMatrices(sweep, read_journal(folder, Measurement))
-    return [matrices.matrix(rail) for rail in sweep.rails]
+    return [matrices.matrix(rail) for rail in dict.fromkeys(sweep.rails)]

@@ -34,6 +34,7 @@ class Table:
         self._reader = csv.reader(
             self._lines, delimiter=delimiter, skipinitialspace=True, strict=True
         )
+        self._columns = list(map(self._column, self._header))
         self.positions = self._positions()
         self._decimal_commas = delimiter != "," and bool(re.search("[0-9],[0-9]", text))
 
@@ -104,7 +105,7 @@ class Table:
 
     def _positions(self) -> dict[str, int]:
         positions: dict[str, int] = {}
-        for position, name in enumerate(map(self._column, self._header)):
+        for position, name in enumerate(self._columns):
             if name in positions:
                 raise self.error(f"two columns are named {name}")
             if name:
@@ -115,7 +116,7 @@ class Table:
         """Blank rows, comments, and the header again where two files were joined."""
         if not "".join(row).strip() or row[0].startswith("#"):
             return True
-        return list(map(self._column, row)) == list(map(self._column, self._header))
+        return list(map(self._column, row)) == self._columns
 
     def _fitted(self, row: list[str]) -> list[str]:
         width = len(self._header)
