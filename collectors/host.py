@@ -1,5 +1,6 @@
 """Which machine this is, and which boot."""
 
+import re
 import socket
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import msgspec
 from collectors.sysfs import read_text
 
 _HYPERVISOR_VENDORS = ("QEMU", "KVM", "Xen", "VMware", "Bochs", "Parallels", "innotek")
+_UPTIME = re.compile(r"[0-9]{1,10}(?:\.[0-9]+)?(?!\S)")
 
 
 class Host(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,10 +31,8 @@ def read_host(root: Path) -> Host:
 
 
 def read_uptime(root: Path) -> float | None:
-    try:
-        return float((read_text(root / "proc/uptime") or "").split()[0])
-    except (IndexError, ValueError):
-        return None
+    seconds = _UPTIME.match(read_text(root / "proc/uptime") or "")
+    return float(seconds[0]) if seconds else None
 
 
 def _is_virtual(root: Path) -> bool:

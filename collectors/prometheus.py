@@ -21,7 +21,7 @@ _CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
     "https": http.client.HTTPSConnection,
 }
 # What is left over when the address is copied from a browser or from another tool's config.
-_PAGE = re.compile(r"/(graph|query|alerts|targets|api/v1(/query)?)?/*$")
+_PAGE = re.compile(r"/(graph|query|alerts|targets|api/v1(/query)?)$")
 
 Labels = dict[str, str]
 _Data = TypeVar("_Data")
@@ -58,7 +58,7 @@ class Prometheus:
             self._host = ""
         if not self._host:
             raise InputError("that is no address of a Prometheus, such as http://HOST:9090")
-        self._prefix = _PAGE.sub("", parts.path)
+        self._prefix = _PAGE.sub("", parts.path.rstrip("/"))
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{self._prefix}"
         self._timeout = timeout
         self._headers = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -135,7 +135,7 @@ class Prometheus:
             cause = "the answer was cut short"
         except (http.client.InvalidURL, UnicodeError):
             cause = "the address holds characters that no address has"
-        except http.client.HTTPException:
+        except (http.client.HTTPException, ValueError):  # a negative chunk size gives the latter
             raise self._not_prometheus("it does not speak HTTP") from None
         raise InputError(f"cannot query {self.address}: {cause}")
 

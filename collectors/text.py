@@ -6,6 +6,9 @@ from pathlib import Path
 
 from collectors.errors import InputError
 
+STANDARD_INPUT = Path("-")
+GZIP_MARK = b"\x1f\x8b"
+
 # Controls, bidirectional overrides, line separators and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _MARKS = (
@@ -21,6 +24,11 @@ def printable(text: str, limit: int | None = None) -> str:
     """Spell out what a terminal would act on, and cut the result to `limit` characters."""
     shown = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
     return shown if limit is None or len(shown) <= limit else shown[: limit - 3] + "..."
+
+
+def encodable(text: str) -> str:
+    """Replace lone surrogates, which come of JSON's escapes and of names that are not UTF-8."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def counted(count: int, noun: str) -> str:

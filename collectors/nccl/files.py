@@ -15,14 +15,12 @@ from collectors.nccl.parser import LogParser
 from collectors.nccl.records import LogSummary
 from collectors.nccl.state import Limits, LogState
 from collectors.nccl.summary import summarize_state
-from collectors.text import natural_order, wide_or_marked_encoding
+from collectors.text import GZIP_MARK, STANDARD_INPUT, natural_order, wide_or_marked_encoding
 
 WHOLE_JOB = Limits(processes=16384, details=32768, sightings=256)
 MAX_FILES = 100_000
-STANDARD_INPUT = Path("-")
 
 _CHUNK_BYTES = 2**20
-_GZIP_MARK = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _OTHER_PACKINGS = {
     b"\x28\xb5\x2f\xfd": "zstd",
@@ -102,7 +100,7 @@ def _unpacked(path: Path, chunks: Iterator[bytes]) -> Iterator[bytes]:
         if head.startswith(mark):
             raise InputError(f"{path} is packed with {packing}; unpack it, or pipe it to -")
     whole = chain([head], chunks)
-    return _gunzipped(whole) if head.startswith(_GZIP_MARK) else whole
+    return _gunzipped(whole) if head.startswith(GZIP_MARK) else whole
 
 
 def _gunzipped(chunks: Iterator[bytes]) -> Iterator[bytes]:

@@ -18,7 +18,7 @@ from collectors.jobs.setting_files import home_of
 from collectors.nccl import settings as nccl
 from collectors.nccl.assignments import ShellFile, conf_notes
 from collectors.nccl.records import Setting
-from collectors.text import decode, printable, read_limited
+from collectors.text import STANDARD_INPUT, decode, printable, read_limited
 
 _SWITCHES = re.compile(r"NCCL_\w+_(?:DISABLE|ENABLE)")
 _YAML_OR_JSON_SETTING = re.compile(
@@ -67,16 +67,16 @@ def settings_of_process(pid: int, root: Path) -> SettingsFound:
 
 def settings_of_file(path: Path, root: Path, *, as_conf: bool) -> SettingsFound:
     """Read a file in place of this shell's NCCL_* variables. The conf files still lie beneath."""
-    content = read_limited(Path("/dev/stdin") if path == Path("-") else path, nccl.MAX_FILE_BYTES)
+    content = read_limited(
+        Path("/dev/stdin") if path == STANDARD_INPUT else path, nccl.MAX_FILE_BYTES
+    )
     text = decode(content)
     if re.search("[\x01-\x08\x0e-\x19]", text):
         raise InputError(f"{path} is not a text file of NAME=VALUE lines")
     if as_conf:
         listed = nccl.first_of_each_name(nccl.parse_conf(text.encode(), str(path)))
-        variables, notes = (
-            {each.name: each.value for each in listed},
-            conf_notes(content, str(path)),
-        )
+        variables = {each.name: each.value for each in listed}
+        notes = conf_notes(content, str(path))
     else:
         # A copy of /proc/PID/environ has a NUL after each assignment.
         outer = {name: value for name, value in os.environ.items() if not name.startswith("NCCL_")}

@@ -14,8 +14,6 @@ from collectors.nccl.state import MAX_NAMES, Limits, LogState, ProcessState, pro
 from collectors.nccl.summary import summarize_state
 from collectors.nccl.tuning import read_tuning
 
-__all__ = ["Limits", "LogParser", "LogState", "summarize_together"]
-
 _BLOCK_BYTES = 2**20
 
 
@@ -24,19 +22,12 @@ class LogParser:
 
     With `only_hosts`, the records of other hosts are left out; `LogSummary.other_hosts` names
     some of them. Algorithms by size are kept from any host, since only rank 0 logs them.
-
-    `state` is an earlier `export()`, and brings its own limits. Go on feeding from the byte after
-    the last one that it was fed.
     """
 
     def __init__(
-        self,
-        only_hosts: Collection[str] | None = None,
-        *,
-        limits: Limits | None = None,
-        state: LogState | None = None,
+        self, only_hosts: Collection[str] | None = None, *, limits: Limits | None = None
     ) -> None:
-        self._log = _copy(state) if state else LogState(limits=limits or Limits())
+        self._log = LogState(limits=limits or Limits())
         # NCCL cuts a host's name at its first dot.
         self._only_hosts = only_hosts and tuple(host.partition(".")[0] for host in only_hosts)
         self._scanner = Scanner(max_writers=2 * self._log.limits.processes)
@@ -59,8 +50,8 @@ class LogParser:
         return summarize_state(self._log)
 
     def export(self) -> LogState:
-        """Return a copy of all that is remembered, which msgspec can store."""
-        return _copy(self._log)
+        """Return a copy of all that is remembered, which later feeding leaves alone."""
+        return msgspec.msgpack.decode(msgspec.msgpack.encode(self._log), type=LogState)
 
     def add_to(self, total: LogState) -> None:
         """Add what this file held to the state of a job's several files."""
@@ -129,16 +120,11 @@ class LogParser:
         return word
 
 
-def summarize_together(
-    parts: Iterable[LogParser | LogState], limits: Limits | None = None
-) -> LogSummary:
-    """Summarize the files of one job as one. The parts are not changed."""
-    total = LogState(limits=limits or Limits())
-    for part in parts:
-        if isinstance(part, LogParser):
-            part.add_to(total)
-        else:
-            total.absorb(part)
+def summarize_together(states: Iterable[LogState]) -> LogSummary:
+    """Summarize the files of one job as one. The states are not changed."""
+    total = LogState()
+    for state in states:
+        total.absorb(state)
     return summarize_state(total)
 
 
@@ -151,7 +137,3 @@ def _reader_of(record: Record) -> Callable[[Entry], None] | None:
 def _may_be_progress(text: str) -> bool:
     """Whether a cut record can be the one that ends an init."""
     return " " not in text or text.startswith(("comm ", "ncclComm", "[Rank "))
-
-
-def _copy(state: LogState) -> LogState:
-    return msgspec.msgpack.decode(msgspec.msgpack.encode(state), type=LogState)

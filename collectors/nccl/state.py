@@ -1,4 +1,4 @@
-"""All that a parser remembers, as structs that can be stored, and how two of them add up."""
+"""All that a parser remembers, and how two of them add up."""
 
 import msgspec
 

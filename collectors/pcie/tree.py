@@ -1,7 +1,6 @@
 """The PCI tree in sysfs: the path to each GPU and RDMA NIC, and errors on every device."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,10 +11,9 @@ from collectors.pcie.acs import read_acs_control
 from collectors.pcie.aer import read_aer
 from collectors.pcie.gpudirect import read_gpudirect_support
 from collectors.pcie.records import LinkEnd, PciDevice, PcieSample, Role
+from collectors.rdma.devices import Ignores
 from collectors.sysfs import link_name, list_names, read_int, read_text
 from collectors.topology.pci import ADDRESS, parse_speed, parse_width
-
-Ignores = Callable[..., bool]
 
 _NVIDIA = 0x10DE
 _DISPLAY_CLASS, _NETWORK_CLASS, _INFINIBAND_SUBCLASS = 0x03, 0x02, 0x0207

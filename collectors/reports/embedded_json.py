@@ -8,9 +8,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from collectors.errors import InputError
+from collectors.text import encodable
 
 _T = TypeVar("_T")
 _OBJECT_START = re.compile(r'\{\s*"')
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def find_documents(text: str, keys: Collection[str]) -> list[dict[str, Any]]:
@@ -21,6 +23,8 @@ def find_documents(text: str, keys: Collection[str]) -> list[dict[str, Any]]:
     while found := _OBJECT_START.search(text, position):
         try:
             document, position = decoder.raw_decode(text, found.start())
+            if _SURROGATE_ESCAPE.search(text, found.start(), position):
+                document = json.loads(encodable(json.dumps(document, ensure_ascii=False)))
         except json.JSONDecodeError as error:
             raise InputError(
                 f"line {error.lineno}: the JSON is cut or damaged: {error.msg}"
@@ -36,5 +40,5 @@ def convert(document: object, layout: type[_T], tool: str) -> _T:
     """Check a document against the layout that `tool` writes."""
     try:
         return msgspec.convert(document, layout, strict=False)
-    except (msgspec.ValidationError, UnicodeError) as error:
+    except msgspec.ValidationError as error:
         raise InputError(f"this is not the JSON that {tool} writes: {error}") from None

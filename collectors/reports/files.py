@@ -20,11 +20,10 @@ from collectors.reports.nccl_records import NcclReport
 from collectors.reports.nccl_tests import looks_like_nccl_tests, parse_nccl_tests
 from collectors.reports.perftest import PerftestReport, looks_like_perftest, parse_perftest
 from collectors.reports.trace import Trace, looks_like_trace, read_trace
-from collectors.text import decode, natural_order
+from collectors.text import GZIP_MARK, decode, natural_order
 
 MAX_OUTPUT_BYTES = 256 * 2**20
 _HEAD_BYTES = 2**18
-_GZIP_MAGIC = b"\x1f\x8b"
 
 ToolOutput = NcclReport | PerftestReport | DcgmReport
 
@@ -96,7 +95,7 @@ def open_saved(path: Path) -> Iterator[IO[bytes]]:
     """Open a file or a pipe, gzipped or not, and put its name on whatever goes wrong with it."""
     try:
         with io.BufferedReader(io.FileIO(path)) as file:
-            zipped = file.peek(2).startswith(_GZIP_MAGIC)
+            zipped = file.peek(2).startswith(GZIP_MARK)
             yield cast("IO[bytes]", gzip.GzipFile(fileobj=file)) if zipped else file
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError(f"{path}: the gzip data is cut or damaged") from None

@@ -1,7 +1,7 @@
 """Reading the file that nccl-tests writes with `-J`."""
 
 import re
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -34,6 +34,8 @@ _PARAMETERS = {
     "graph": "graph",
 }
 
+_Count = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
+
 
 class _Device(msgspec.Struct):
     rank: int = 0
@@ -45,13 +47,13 @@ class _Device(msgspec.Struct):
 
 
 class _Config(msgspec.Struct):
-    nthreads: int = 1
-    ngpus: int = 1
+    nthreads: _Count = 1
+    ngpus: _Count = 1
     devices: list[_Device] = []
 
 
 class _Result(msgspec.Struct):
-    size: int
+    size: _Count
     type: str = ""
     redop: str = ""
     out_of_place: dict[str, Any] | None = None

@@ -13,7 +13,7 @@ from collectors.errors import InputError
 from collectors.reports.intervals import Interval, union
 from collectors.reports.json_stream import JsonStream
 from collectors.reports.lines import measured
-from collectors.text import decode, wide_or_marked_encoding
+from collectors.text import decode, encodable, wide_or_marked_encoding
 
 MAX_EVENTS = 50_000_000
 _Label = TypeVar("_Label")
@@ -132,14 +132,14 @@ class _Events:
         if span and (step := _STEP.fullmatch(name)):
             self._steps[int(step[1])] = span
         elif span and name.startswith("nccl:"):
-            call = (*span, name.removeprefix("nccl:").partition(" ")[0])
+            call = (*span, encodable(name.removeprefix("nccl:").partition(" ")[0]))
             self._calls.setdefault(str(event.get("tid")), []).append(call)
 
     def _take_kernel(self, name: str, event: dict[str, Any]) -> None:
         args, span = _args(event), _span(event)
         if span is None:
             raise InputError(f"event {self.count} is a kernel with no usable ts and dur")
-        device = str(args.get("device", event.get("pid")))
+        device = encodable(str(args.get("device", event.get("pid"))))
         found = _COMMUNICATION.match(name)
         if not found:
             self._compute.setdefault(device, array("d")).extend(span)
@@ -149,9 +149,9 @@ class _Events:
             start=span[0],
             end=span[1],
             kernel=found[1] or "unknown",
-            name=str(args.get("Collective name") or ""),
+            name=encodable(str(args.get("Collective name") or "")),
             size_bytes=_size_bytes(args),
-            group=str(args.get("Process Group Name", "")),
+            group=encodable(str(args.get("Process Group Name", ""))),
             group_size=_whole(args.get("Group size")),
         )
         self._collectives.append((collective, _whole(args.get("correlation"))))

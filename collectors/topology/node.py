@@ -1,13 +1,14 @@
 """The wiring of a node, from its sysfs and from what NVML last said."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from collectors.gpu.records import Gpu, GpuSample
+from collectors.rdma.devices import Ignores
 from collectors.sysfs import list_names, read_int, read_text
 from collectors.topology import pci
 from collectors.topology.model import (
@@ -23,8 +24,6 @@ from collectors.topology.model import (
     in_order,
 )
 from collectors.topology.nvlinks import FarEnd, from_far_ends
-
-Ignores = Callable[..., bool]
 
 # By vendor, since the BMC's display adapter has a GPU's class too.
 _GPU_CLASSES = {"0x10de": ("0x03",), "0x1002": ("0x03", "0x12")}
@@ -148,8 +147,9 @@ def _gpu_names(addresses: list[str], cards: dict[str, Gpu]) -> dict[str, str]:
 def _named(device: Device, names: dict[str, str], cards: dict[str, Gpu]) -> Device:
     if device.kind is not Kind.GPU or device.address is None:
         return device
+    card = cards.get(device.address)
     device = replace(device, name=names[device.address])
-    if (card := cards.get(device.address or "")) is None:
+    if card is None:
         return device
     return replace(device, nvlinks=_nvlinks(card, names), chip_to_chip=bool(card.chip_to_chip))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from collectors.topology.model import Device, Kind, Link, PathType, Switch, Topology
+from collectors.topology.model import Device, Kind, Link, PathType, Topology
 
 # What NCCL assumes of a link that sysfs does not describe.
 _DEFAULT_SPEED = 8.0
@@ -17,12 +17,6 @@ def shared_depth(a: Device, b: Device) -> int:
             break
         depth += 1
     return depth
-
-
-def switches_between(a: Device, b: Device) -> tuple[Switch, ...]:
-    """The switches on the PCIe route, in order from `a` to `b`."""
-    depth = shared_depth(a, b)
-    return (*reversed(a.switches[max(depth - 1, 0) :]), *b.switches[depth:])
 
 
 def pci_path(topology: Topology, a: Device, b: Device) -> PathType:
@@ -101,12 +95,6 @@ def rail_map(
         for position, gpu in enumerate(gpus)
     }
     return [(gpu, chosen[gpu.name]) for gpu in topology.gpus if gpu.name in chosen]
-
-
-def nearest_nic(
-    topology: Topology, gpu: Device, among: Collection[str] | None = None
-) -> Device | None:
-    return next((nic for own, nic in rail_map(topology, among) if own.name == gpu.name), None)
 
 
 def nearest_gpu(topology: Topology, nic: Device) -> Device | None:

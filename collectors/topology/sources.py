@@ -8,7 +8,7 @@ import msgspec
 
 from collectors.errors import InputError
 from collectors.nccl.parser import LogParser
-from collectors.text import decode
+from collectors.text import STANDARD_INPUT, decode
 from collectors.topology.model import Parsed, Topology
 from collectors.topology.nccl_print import parse_print
 from collectors.topology.nccl_xml import parse_xml_bytes
@@ -18,7 +18,6 @@ from collectors.topology.smi_matrix import is_matrix
 from collectors.topology.xml_document import MAX_XML_BYTES
 
 MAX_SOURCE_BYTES = 16 * 2**20
-STANDARD_INPUT = Path("-")
 
 _XML_STARTS = ("<system", "<graphs", "<!", "<?")
 _PRINT_MARK = "=== System"

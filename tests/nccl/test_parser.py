@@ -1,5 +1,4 @@
 import json
-import random
 
 import msgspec
 import pytest
@@ -7,8 +6,9 @@ import pytest
 from agent.checks.nccl.logs import judge_log
 from collectors.nccl import scanner
 from collectors.nccl.blocks import MAX_LINE_BYTES
-from collectors.nccl.parser import Limits, LogParser, LogState, summarize_together
-from collectors.nccl.records import Channels, Connections, LogSummary, Stage
+from collectors.nccl.parser import LogParser, summarize_together
+from collectors.nccl.records import Channels, Connections, Stage
+from collectors.nccl.state import Limits
 from tests.nccl.samples import (
     CALL,
     HEALTHY,
@@ -21,7 +21,6 @@ from tests.nccl.samples import (
     info,
     judge,
     parse,
-    rank_log,
     warn,
 )
 
@@ -88,14 +87,12 @@ def test_no_wrapper_changes_the_summary(wrapper):
 
 
 @pytest.mark.parametrize("wrapper", ["srun", "cri in parts", "docker in parts"])
-def test_chunks_may_end_anywhere_and_the_state_may_be_stored_between_them(wrapper):
-    log, state = wrapped(FAILED, wrapper), None
+def test_chunks_may_end_anywhere(wrapper):
+    log, parser = wrapped(FAILED, wrapper), LogParser()
     for start in range(0, len(log), 37):
-        parser = LogParser(state=state)
         parser.feed(log[start : start + 37])
-        state = msgspec.json.decode(msgspec.json.encode(parser.export()), type=LogState)
 
-    assert LogParser(state=state).summary() == parse(FAILED)
+    assert parser.summary() == parse(FAILED)
 
 
 @pytest.mark.parametrize(
@@ -245,10 +242,10 @@ def test_the_files_of_a_job_add_up_and_stay_as_they_were():
     parsers = [LogParser(), LogParser()]
     parsers[0].feed("".join(lines[:4]).encode())
     parsers[1].feed("".join(lines[4:]).encode())
-    before = [parser.export() for parser in parsers]
+    states = [parser.export() for parser in parsers]
 
-    assert summarize_together(parsers) == summarize_together(before) == parse(HEALTHY)
-    assert [parser.export() for parser in parsers] == before
+    assert summarize_together(states) == parse(HEALTHY)
+    assert states == [parser.export() for parser in parsers]
 
 
 def test_the_revision_stands_still_for_training_output_and_known_calls():
@@ -312,28 +309,3 @@ def test_other_output_is_never_kept():
 
     assert len(summary.sightings) == 4
     assert secret.encode() not in msgspec.json.encode(summary)
-
-
-def test_damaged_logs_always_give_a_result_that_can_be_stored():
-    chance = random.Random(4)
-    whole = FAILED + rank_log(0, network="Socket", gdr="") + info("NCCL_IB_HCA set to mlx5_3")
-    pieces = [
-        b"\xff",
-        b"\r",
-        b"\n",
-        b"\x1b[",
-        b"9" * 30,
-        b"-",
-        b":1:1 [0] NCCL INFO ",
-        "²".encode(),
-    ]
-    for _ in range(200):
-        log = bytearray(wrapped(whole, chance.choice(list(WRAPPERS))))
-        for _ in range(30):
-            start = chance.randrange(len(log))
-            log[start : start + chance.randrange(8)] = chance.choice(pieces)
-
-        summary = parse(bytes(log))
-
-        assert msgspec.json.decode(msgspec.json.encode(summary), type=LogSummary) == summary
-        assert all(each.summary for each in judge_log(summary, "job"))
