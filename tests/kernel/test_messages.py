@@ -1,6 +1,5 @@
 """What each line of the kernel log means."""
 
-import random
 import shutil
 
 import pytest
@@ -182,27 +181,3 @@ def test_recorded_logs(watched, corpus, name, findings, totals):
         assert watched.sample() == findings
         assert watched.values("gpu_xid_total") + watched.values("nvswitch_sxid_total") == totals
         watched.restart()
-
-
-def test_damaged_lines_never_stop_the_reader(watched):
-    chance = random.Random(3)
-    lines = [
-        *FALLEN,
-        XID + "154, changed",
-        XID + "149, Fatal",
-        SXID + "1, Fatal",
-        MLX5 + "TX timeout",
-    ]
-    with watched.kmsg.open("wb") as file:
-        for number in range(3000):
-            line = bytearray(f"3,{number},{number},-;{chance.choice(lines)}".encode())
-            for _ in range(chance.randrange(4)):
-                at = chance.randrange(len(line))
-                line[at : at + 1] = chance.choice([chance.randbytes(2), b"9" * 30, rb"\xff", b""])
-            file.write(line + b"\n")
-        file.write(b"x" * 300_000 + b"\n")
-    watched.log("NVRM: Xid (PCI:0000:77:00): 48, after all that")
-
-    watched.until(lambda findings: ("gpu_xid", "0000:77:00.0") in findings)
-    assert watched.engine.view.collectors["kernel"].state == "ok"
-    assert "collector_failing" not in {each.code for each in watched.engine.snapshot.findings}

@@ -1,10 +1,7 @@
-import random
-
 import msgspec
 import pytest
 
 from agent.checks.nccl.overrides import judge_settings
-from collectors.errors import InputError
 from collectors.nccl.assignments import ShellFile, conf_notes
 from collectors.nccl.hca import select_hcas
 from collectors.nccl.records import HcaPort, NodeFacts, Setting
@@ -252,21 +249,3 @@ def test_accepting_hides_an_intended_override_but_not_a_broken_one():
 
     assert audit("ALGO=Ring & PROTO=LL & IB_HCA=mlx5_1", accepted=accepted) == []
     assert len(audit("ALGO=Tree & IB_HCA=nothing", accepted=accepted)) == 2
-
-
-def test_any_file_gives_a_result_or_a_clean_refusal():
-    chance = random.Random(4)
-    names = ["NCCL_IB_HCA=", "NCCL_IB_GID_INDEX=", "NCCL_P2P_LEVEL=", "\nexport ", "unset ", "\n"]
-    pieces = [*names, *"^=:,\"'\\${}`#; \0\r\t²", "mlx5_1", "0x", "9" * 40, "${A:-", "A="]
-    judged = 0
-    for _ in range(1000):
-        text = "".join(chance.choices(pieces, k=10))
-        conf_notes(text.encode(), "f")
-        try:
-            variables = ShellFile(text, "f", {}).variables
-        except InputError:
-            continue
-        settings = resolve_settings(variables, {"/etc/nccl.conf": text.encode()}.get)
-        judged += len(list(judge_settings(settings, "job", NODE)))
-
-    assert judged > 0

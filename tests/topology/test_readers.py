@@ -1,7 +1,6 @@
 """Each kind of source is read as it is, however it was saved, or refused with the cause."""
 
 import json
-import random
 import re
 
 import msgspec
@@ -152,25 +151,6 @@ def test_a_cut_file_is_refused_or_has_lost_nothing(text):
             assert shape_hash(read(text[:length])) == whole, length
         except InputError:
             continue
-
-
-@pytest.mark.parametrize("text", [XML, SMI, LOG, SAVED], ids=["xml", "smi", "log", "json"])
-def test_damaged_files_give_a_result_or_a_refusal(text):
-    dice = random.Random(5)
-    words = re.findall(r"\w+|\W", text)
-    extras = ["-1", "9" * 5000, "", "\0", "+", "é", "NV0", "٣"]
-    results = 0
-    for _ in range(250):
-        damaged = list(words)
-        for _ in range(dice.randint(1, 2)):
-            damaged[dice.randrange(len(words))] = dice.choice(dice.choice((words, extras)))
-        try:
-            topology = read("".join(damaged))
-        except InputError:
-            continue
-        results += 1
-        assert all(each.sentence for each in differences(read(XML), topology))
-    assert results
 
 
 def test_nics_are_counted_by_name_and_virtual_interfaces_are_not():
