@@ -17,6 +17,7 @@ from agent.cli.options import (
 from agent.cli.output import EXIT_BY_STATUS, EXIT_CRITICAL, EXIT_OK, flush_or_discard
 from agent.cli.state import state_folder_of
 from agent.daemon.client import DaemonSilentError, NoDaemonError, ask
+from agent.daemon.paths import SYSTEM_STATE_DIR, daemon_state_dir, has_daemon
 from collectors.errors import InputError
 from collectors.text import printable
 
@@ -70,9 +71,7 @@ def check(
     try:
         folder = state_folder_of(state_dir, config_file)
         try:
-            health = ask(folder, "health", timeout=timeout or _DAEMON_SECONDS) | {
-                "source": "daemon"
-            }
+            health = _ask(folder, timeout or _DAEMON_SECONDS, this_node=not (state_dir or root))
         except DaemonSilentError as error:
             health = _unknown("daemon", str(error))
         except NoDaemonError:
@@ -91,6 +90,17 @@ def check(
         return _PROBLEM_DETECTOR_EXITS[health["status"]]
     status = EXIT_BY_STATUS[health["status"]]
     return EXIT_OK if fail_on == "critical" and status != EXIT_CRITICAL else status
+
+
+def _ask(folder: Path, seconds: float, *, this_node: bool) -> Health:
+    try:
+        health: Health = ask(folder, "health", timeout=seconds)
+    except NoDaemonError:
+        # One sample lacks the service's baseline, and would call a node with a lost port ok.
+        if not (this_node and folder == daemon_state_dir(None) and has_daemon(SYSTEM_STATE_DIR)):
+            raise
+        health = ask(SYSTEM_STATE_DIR, "health", timeout=seconds)
+    return health | {"source": "daemon"}
 
 
 def _sample(

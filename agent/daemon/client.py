@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from agent.daemon.paths import client_state_dir, socket_address
+from agent.daemon.paths import client_state_dir, has_daemon, socket_address
 from collectors.errors import InputError
 
 
 class NoDaemonError(InputError):
-    """Nothing that this user may talk to listens in the state folder."""
+    """No daemon is known to run in the state folder."""
 
 
 class DaemonSilentError(InputError):
-    """A daemon is there, and did not answer in time."""
+    """A daemon is there, and did not answer in time, or does not answer this user."""
 
 
 def ask(
@@ -64,7 +64,8 @@ def _connect(folder: Path, timeout: float) -> socket.socket:
             os.close(descriptor)
     except PermissionError:
         connection.close()
-        raise NoDaemonError(f"only the owner of {folder} may ask its daemon; try sudo") from None
+        kind = DaemonSilentError if has_daemon(folder) else NoDaemonError
+        raise kind(f"only the owner of {folder} may ask its daemon; try sudo") from None
     except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
         connection.close()
         raise NoDaemonError(

@@ -20,6 +20,17 @@ def client_state_dir(given: Path | str | None) -> Path:
     return daemon_state_dir(given)
 
 
+def has_daemon(folder: Path) -> bool:
+    """Tell by its lock, which anyone can see, whether a daemon runs in a folder."""
+    try:
+        inode = f":{folder.stat().st_ino}"
+        locks = [line.split() for line in Path("/proc/locks").read_text().splitlines()]
+    except OSError:
+        return False
+    # The device is not compared, since btrfs and overlays report another one here.
+    return any(fields[1] == "FLOCK" and fields[5].endswith(inode) for fields in locks)
+
+
 def socket_address(folder_descriptor: int) -> str:
     """Name the socket through its open folder: an address holds 107 bytes, a path may be longer."""
     return f"/proc/self/fd/{folder_descriptor}/{SOCKET_NAME}"

@@ -9,12 +9,17 @@ from agent.checks.snapshot import Snapshot, Status
 from agent.checks.view import CollectorStatus
 
 
-def health_document(snapshot: Snapshot, *, is_alive: bool = True) -> dict[str, Any]:
+def as_of_now(snapshot: Snapshot, *, is_alive: bool) -> Snapshot:
     """A daemon whose loop is stuck, as on a hung disk, has only an old snapshot to go by."""
+    if snapshot.status is Status.OK and not is_alive:
+        return msgspec.structs.replace(snapshot, status=Status.UNKNOWN)
+    return snapshot
+
+
+def health_document(snapshot: Snapshot, *, is_alive: bool = True) -> dict[str, Any]:
     view = snapshot.view
-    status = Status.UNKNOWN if snapshot.status is Status.OK and not is_alive else snapshot.status
     return {
-        "status": status.value,
+        "status": as_of_now(snapshot, is_alive=is_alive).status.value,
         "host": view.host.name,
         "time": rfc3339(view.now),
         "paused_until": _time(view.paused_until),

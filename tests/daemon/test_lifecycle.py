@@ -6,6 +6,8 @@ import re
 import signal
 import socket
 import stat
+import subprocess
+import sys
 
 import pytest
 
@@ -135,6 +137,34 @@ def test_check_gives_3_for_a_frozen_daemon_and_drains_nothing(daemon):
 
     assert (result.returncode, json.loads(result.stdout)["status"]) == (3, "unknown")
     assert lenient.returncode == 0
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["named folder", "the system's folder"])
+def test_check_does_not_say_ok_past_a_daemon_that_it_may_not_ask(tmp_path, daemon, named):
+    # As a user who has a folder of their own, and no right to the service's.
+    script = (
+        "import os, pathlib, sys; from agent.daemon import paths;"
+        "paths.SYSTEM_STATE_DIR = pathlib.Path(sys.argv.pop(1)); os.geteuid = lambda: 1000;"
+        "from agent.cli.main import main; main()"
+    )
+    command = [sys.executable, "-I", "-c", script, daemon.state_dir, "check", "--json"]
+    command += ["--collectors", "rdma", *(["--state-dir", daemon.state_dir] if named else [])]
+    if os.geteuid() == 0:
+        command[:0] = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+
+    def check():
+        daemon.state_dir.chmod(0)
+        environment = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
+        result = subprocess.run(command, capture_output=True, env=environment, check=False)
+        daemon.state_dir.chmod(0o700)
+        return result.returncode, json.loads(result.stdout)
+
+    code, health = check()
+    assert (code, health["status"]) == (3, "unknown")
+    assert "try sudo" in health["error"]
+
+    daemon.stop()
+    assert check()[1]["source"] == "sample"
 
 
 def test_with_no_daemon_check_samples_and_leaves_nothing_behind(tmp_path, node):

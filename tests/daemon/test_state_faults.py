@@ -12,6 +12,8 @@ import pytest
 from agent.daemon.state_folder import StateFolder
 from agent.daemon.store import Store
 from agent.export.health import health_document
+from agent.export.http.messages import Request
+from agent.export.http.routes import Routes
 from collectors.host import Host
 
 EVENTS = "fabricwatch_rdma_events_total"
@@ -239,3 +241,6 @@ def test_a_daemon_whose_loop_is_stuck_does_not_say_ok(node, watch):
 
     assert health_document(snapshot)["status"] == "ok"
     assert health_document(snapshot, is_alive=False)["status"] == "unknown"
+    for is_alive, word in ((True, b"OK"), (False, b"UNKNOWN")):
+        page = Routes(snapshot, lambda alive=is_alive: alive)(Request("GET", "/", {}, False))
+        assert word in page.body.upper().partition(b"</TITLE>")[0]

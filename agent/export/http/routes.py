@@ -10,7 +10,7 @@ import msgspec
 
 from agent.checks.snapshot import Snapshot, Status
 from agent.export.exposition import Exposition, Format
-from agent.export.health import health_document
+from agent.export.health import as_of_now, health_document
 from agent.export.http.messages import Request, Response, refusal
 from agent.export.privacy import Redactor
 
@@ -83,7 +83,7 @@ class Routes:
         from agent.export.page import render_page
 
         drawn_from, drawn_at, page = self._page
-        snapshot = self._snapshot
+        snapshot = as_of_now(self._snapshot, is_alive=self._is_alive())
         if drawn_from is not snapshot and time.monotonic() - drawn_at >= _PAGE_REUSE_SECONDS:
             page = render_page(snapshot).encode(errors="replace")
             self._page = (snapshot, time.monotonic(), page)
