@@ -101,7 +101,8 @@ def test_env_audits_a_running_process_and_shows_no_other_variable(root, tmp_path
         job.communicate(b"\n")
 
     assert status == 2
-    assert subjects(document) == [
+    # The job inherits the CPUs of the test run, which may be pinned to one.
+    assert [each for each in subjects(document) if each[0] != "job_cpu_binding"] == [
         ("nccl_ib_disabled", "NCCL_IB_DISABLE"),
         ("nccl_override", "NCCL_TOPO_FILE"),
     ]
