@@ -6,6 +6,7 @@ import time
 import psutil
 import pytest
 
+from agent.daemon.clock import Clock
 from collectors.gpu.process import NvmlProcess
 from tests.support.nvml import (
     CRASH,
@@ -99,6 +100,21 @@ def test_a_slow_start_is_unknown_and_then_recovers(bench, error):
     node.nvml.heal()
     node.until(well(node))
     assert node.status == "ok"
+
+
+def test_how_long_a_fault_has_lasted_does_not_follow_the_wall_clock(bench, monkeypatch):
+    def later(*, wall, steady):
+        monkeypatch.setattr(Clock, "wall", lambda _: time.time() + wall)
+        monkeypatch.setattr(Clock, "steady", lambda _: started + steady)
+
+    node, started = bench(), Clock().steady()
+    node.nvml.fail(NO_DRIVER)
+    assert node.sample() == {SILENT: "info"}
+
+    later(wall=86400, steady=1)
+    assert node.sample() == {SILENT: "info"}
+    later(wall=-86400, steady=3600)
+    assert node.sample() == {SILENT: "critical"}
 
 
 def test_a_card_whose_driver_stays_away_is_a_fault(bench):

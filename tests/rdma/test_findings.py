@@ -108,6 +108,25 @@ def test_drops_between_samples_hold_for_the_quiet_period_after_the_last(node, wa
     assert not watching.found
 
 
+@pytest.mark.parametrize("step", [-86400, 86400], ids=["back", "forward"])
+def test_a_step_of_the_clock_neither_hides_a_flap_nor_adds_an_old_one(node, watch, step):
+    watching = watch(node.root)
+    node.grow(1, "link_downed", 1)
+    watching.sample()
+    watching.clock.step_wall(step)
+    watching.run_for(100)
+    node.grow(1, "link_downed", 1)
+    watching.run_for(850, step=50)
+    assert watching.found == FLAPPING
+    watching.run_for(150, step=50)
+    assert not watching.found
+
+    node.grow(1, "link_downed", 1)
+    watching.sample()
+
+    assert "between two samples" in watching.finding("rdma_link_flapping").summary
+
+
 def test_with_link_downed_stuck_flaps_are_counted_from_the_state(node, watch):
     node.write(node.counter(1, "link_downed"), 255)
     watching = watch(node.root)

@@ -86,7 +86,7 @@ def flapping_links(view: NodeView) -> Iterator[Observation]:
                     ),
                     place.description,
                 ],
-                happened=max(drop.time for drop in drops),
+                happened=drops[-1].time,
                 devices=place.devices,
             )
 

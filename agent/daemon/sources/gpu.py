@@ -40,7 +40,7 @@ class GpuSource(Source):
         self._readings = LastReadings()
         self._rounds = 0
         self._slow_at = 0.0
-        self._since: dict[int | None, float] = {}
+        self._faulty_from: dict[int | None, float] = {}  # steady time, by GPU
         self._denied: set[str] = set()
 
     def sample(self) -> Sample:
@@ -66,7 +66,7 @@ class GpuSource(Source):
 
     def pause(self) -> bool:
         with self._gate:
-            self._since = {}
+            self._faulty_from = {}
             return self._supervisor.stop(_PAUSE_GRACE_SECONDS)
 
     def close(self) -> None:
@@ -145,19 +145,23 @@ class GpuSource(Source):
         self._history = before.in_boot(view.host.boot_id).after(record.gpus, xids, now)
         if self._history != before:
             store.save(DOCUMENT, self._history)
-        if not self.context.one_shot:
-            began = self._since.get(None, now)
-            self._since = {each.index: self._since.get(each.index, began) for each in record.faults}
         return replace(
             record,
-            faults=tuple(
-                replace(each, since=self._since.get(each.index)) for each in record.faults
-            ),
+            faults=record.faults if self.context.one_shot else self._dated(record.faults),
             bus=self._devices.cards,
             switches=self._devices.switches,
             xids=self._history.xids,
             resets=self._history.resets,
         )
+
+    def _dated(self, faults: tuple[Fault, ...]) -> tuple[Fault, ...]:
+        """Count back from the present, so that a step of the clock makes no fault look old."""
+        wall, now = self.context.clock.wall(), self.context.clock.steady()
+        earlier = self._faulty_from
+        began = self._faulty_from = {
+            each.index: earlier.get(each.index, earlier.get(None, now)) for each in faults
+        }
+        return tuple(replace(each, since=wall - (now - began[each.index])) for each in faults)
 
     def _all_listed(self, view: NodeView) -> bool:
         """NVML sees a GPU that returns to the bus only after a new init."""

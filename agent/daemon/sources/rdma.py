@@ -81,9 +81,9 @@ class RdmaSource(Source):
         return self._link_changed
 
     def _with_history(self, record: RdmaSample, link_downed: Sequence[Reading]) -> RdmaSample:
-        ports = record.ports
+        ports, clock = record.ports, self.context.clock
         counted = {each.key.place: each.value for each in link_downed}
-        drops = self._drops.update(ports, counted, self._link_drops, self.context.clock.wall())
+        drops = self._drops.update(ports, counted, self._link_drops, clock.steady(), clock.wall())
         self._link_drops.clear()
         # An IPoIB interface can be set down while its port stays up, so only RoCE's count.
         self._link_up = {
