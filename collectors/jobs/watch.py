@@ -12,7 +12,7 @@ from collectors.jobs.budget import Budget
 
 if TYPE_CHECKING:
     from watchdog.events import FileSystemEvent
-    from watchdog.observers.api import BaseObserver, ObservedWatch
+    from watchdog.observers.api import BaseObserver, EventEmitter
 
 MAX_WATCHES = 8  # each costs a thread or two
 # An event passes through three threads, and costs about as much as two polls.
@@ -55,7 +55,7 @@ class FolderWatch:
     def __init__(self, notice: Notice) -> None:
         self._notice = notice
         self._observer: BaseObserver | None = None
-        self._watches: dict[str, tuple[ObservedWatch, _Handler]] = {}
+        self._watches: dict[str, tuple[EventEmitter, _Handler]] = {}
         self._resting: dict[str, tuple[_Heeds, float]] = {}  # what is left, and until when
 
     def outdated(self, folders: Iterable[str]) -> bool:
@@ -70,7 +70,7 @@ class FolderWatch:
         """Watch the first few of these folders, and no others."""
         chosen = self._chosen(folders)
         for folder, _ in self._present().items() - chosen.items():
-            watch = self._watches.pop(folder)[0]
+            watch = self._watches.pop(folder)[0].watch
             with contextlib.suppress(KeyError, OSError):
                 self._running_observer().unschedule(watch)
         for folder in chosen.keys() - self._watches.keys():
@@ -84,7 +84,11 @@ class FolderWatch:
             self._observer.stop()
 
     def _present(self) -> dict[str, _Heeds]:
-        return {folder: handler.heeds for folder, (_, handler) in self._watches.copy().items()}
+        # A watch ends with its folder, and sees nothing of a new one that has the same name.
+        return {
+            folder: handler.heeds if emitter.is_alive() else _Heeds.NOTHING
+            for folder, (emitter, handler) in self._watches.copy().items()
+        }
 
     def _chosen(self, folders: Iterable[str]) -> dict[str, _Heeds]:
         now = time.monotonic()
@@ -103,13 +107,15 @@ class FolderWatch:
     def _add(self, folder: str, heeds: _Heeds) -> None:
         from watchdog import events
 
+        os.stat(folder)  # noqa: PTH116 - watchdog 6 leaks descriptors on a folder that has gone
         kinds = [events.FileCreatedEvent, events.FileMovedEvent, events.DirCreatedEvent]
         if heeds is _Heeds.NAMES_AND_WRITES:
             kinds.append(events.FileModifiedEvent)
         handler = _Handler(self._notice, heeds)
         observer = self._running_observer()
         watch = observer.schedule(handler, folder, event_filter=kinds)  # type: ignore[arg-type]
-        self._watches[folder] = (watch, handler)
+        emitter = next(each for each in observer.emitters if each.watch == watch)
+        self._watches[folder] = (emitter, handler)
 
     def _running_observer(self) -> "BaseObserver":
         if self._observer is None:

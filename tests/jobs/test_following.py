@@ -5,6 +5,7 @@ import threading
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from agent.checks.finding import as_findings
@@ -128,6 +129,32 @@ def test_a_folder_flooded_with_writes_is_polled_and_still_watched_for_names(fold
     eventually(lambda: (str(folder / "b.log"), True) in notices)
     assert not watched.covers(folders)
     assert not watched.outdated(folders)
+    watched.close()
+
+
+def test_a_folder_that_is_deleted_and_made_again_is_watched_again(folder):
+    notices, folders = [], [str(folder)]
+    watched = watch.FolderWatch(lambda *notice: notices.append(notice))
+    watched.watch(folders)
+
+    folder.rmdir()
+    folder.mkdir()
+    eventually(lambda: watched.outdated(folders))
+    assert not watched.covers(folders)
+    watched.watch(folders)
+    (folder / "a.log").touch()
+
+    eventually(lambda: (str(folder / "a.log"), True) in notices)
+    watched.close()
+
+
+def test_folders_that_have_gone_cost_no_descriptors(folder):
+    watched, before = watch.FolderWatch(lambda *_: None), psutil.Process().num_fds()
+
+    for number in range(20):
+        watched.watch([str(folder / str(number))])
+
+    assert psutil.Process().num_fds() - before < 20
     watched.close()
 
 
