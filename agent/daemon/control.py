@@ -34,25 +34,38 @@ class ControlServer:
         self._commands = commands
         self._path = Path(socket_address(folder_descriptor))
         self._slots = threading.Semaphore(_MAX_CLIENTS)
+        self._closed = False
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._path.unlink(missing_ok=True)
         self._listener.bind(str(self._path))
         self._path.chmod(0o600)
+        self._file = self._path.stat()
         self._listener.listen(64)
         threading.Thread(target=self._accept, name="control", daemon=True).start()
 
+    def is_reachable(self) -> bool:
+        """Not once its file has been deleted or replaced."""
+        try:
+            return os.path.samestat(self._path.stat(), self._file)
+        except OSError:
+            return False
+
     def close(self) -> None:
+        self._closed = True
         with contextlib.suppress(OSError):
             self._path.unlink()
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)  # closing it would not end an accept
 
     def _accept(self) -> None:
-        while self._slots.acquire():
+        while not self._closed and self._slots.acquire():
             try:
                 connection, _ = self._listener.accept()
                 threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 self._slots.release()
                 time.sleep(0.1)
+        self._listener.close()
 
     def _serve(self, connection: socket.socket) -> None:
         def send(message: object) -> None:

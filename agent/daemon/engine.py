@@ -126,6 +126,10 @@ class Engine:
             self._publish(acknowledged)
             return acknowledged
 
+    def restore_readings(self) -> None:
+        with self._lock:
+            self._ledger.restore()
+
     def flush(self) -> None:
         with self._lock:
             self._tracker.save(now=True)

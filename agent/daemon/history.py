@@ -26,7 +26,8 @@ class History:
         self._jobs_saved = clock.steady()
         self._jobs_unsaved = False
         self.events = self._in_order()
-        latest = {_key(event.finding): event for event in self.events}
+        # In the order of their recording, which after a step of the clock is not that of time.
+        latest = {_key(event.finding): event for event in (*self._node, *self._jobs)}
         self._open = {
             key: event.finding
             for key, event in latest.items()

@@ -96,6 +96,12 @@ class Ledger:
             self._last_readings.write(self._checkpoint, self._moved, self._clock.wall())
         return counters
 
+    def restore(self) -> None:
+        """Write the last readings through a new descriptor, in case their file was deleted."""
+        self._last_readings.close()
+        if self._moved:
+            self._last_readings.write(self._checkpoint, self._moved, self._clock.wall())
+
     def close(self) -> None:
         """Note the time, so that the next start knows how long the gap was."""
         if self._accounts:

@@ -108,12 +108,20 @@ class Daemon:
             self._state_problems.update(dict(self._state.store.problems))
             if self._last_tick - retried >= _RETRY_SECONDS:
                 retried = self._last_tick
-                self._state.store.retry()
-                self._open_control_socket()
+                self._mend_state()
                 self._renew_credentials()
             if self._last_tick - tidied >= heap.TIDY_SECONDS:
                 tidied = self._last_tick
                 heap.tidy()
+
+    def _mend_state(self) -> None:
+        if self._state.restore():
+            self._engine.restore_readings()
+            if self._control is not None and not self._control.is_reachable():
+                self._control.close()
+                self._control = None
+        self._state.store.retry()
+        self._open_control_socket()
 
     def _renew_credentials(self) -> None:
         """Certificates are renewed by tools that know nothing of this daemon."""

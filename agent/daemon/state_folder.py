@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
+import structlog
 
+from agent.daemon import last_readings
 from agent.daemon.store import Store
 from collectors.errors import InputError
 from collectors.host import Host
 from collectors.sysfs import list_names
 
 _IDENTITY = "machine"
-_STATE_SUFFIXES = (".json", ".bin")
 
 
 class _Machine(msgspec.Struct):
@@ -29,17 +30,13 @@ class StateFolder:
 
     def __init__(self, path: Path, host: Host | None = None) -> None:
         self.path = path
-        self.descriptor: int | None = None
-        try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self.descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-        except OSError as error:
-            self.store = Store()
-            self.store.report(path.name, f"cannot use {path} as a folder: {error.strerror}")
-            return
         self.store = Store(path)
-        self._lock(self.descriptor)
-        if host is not None:
+        self._changed_at: int | None = None
+        self._is_lost = False
+        self.descriptor = self._open_and_lock()
+        if self.descriptor is None:
+            self.store.folder, self.store.writable = None, False
+        elif host is not None:
             self._claim(host)
 
     def __enter__(self) -> Self:
@@ -53,24 +50,73 @@ class StateFolder:
             os.close(self.descriptor)
             self.descriptor = None
 
-    def _lock(self, descriptor: int) -> None:
+    def restore(self) -> bool:
+        """Make good a deletion of the folder or its documents. Tell whether its files changed."""
+        if self.descriptor is None:
+            return False
+        changed_at = _changed_at(self.path, self.descriptor)
+        suspects = []
+        if changed_at is None:
+            if not self._take_again(self.descriptor):
+                self._changed_at = None
+                return False
+            suspects = self._state_files()
+        elif changed_at == self._changed_at:
+            return False
+        elif self._is_lost:  # and is back in its place
+            self._set_lost(False)
+            self.store.report(self.path.name, None)
+        self._changed_at = changed_at
+        if restored := self.store.restore(suspects):
+            structlog.get_logger().warning("state_restored", documents=restored)
+        return True
+
+    def _take_again(self, old: int) -> bool:
+        try:
+            descriptor = self._open_and_lock()
+        except InputError as error:
+            descriptor = None
+            self.store.report(self.path.name, str(error))
+        self._set_lost(descriptor is None)
+        if descriptor is not None:
+            # Under the old number, by which the control socket is named.
+            os.dup2(descriptor, old, inheritable=False)
+            os.close(descriptor)
+        return descriptor is not None
+
+    def _set_lost(self, is_lost: bool) -> None:
+        self._is_lost, self.store.writable = is_lost, not is_lost
+
+    def _open_and_lock(self) -> int | None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        except OSError as error:
+            problem = f"cannot use {self.path} as a folder: {error.strerror}"
+            self.store.report(self.path.name, problem)
+            return None
         try:
             # On the folder itself, which works on a read-only disk, and ends with its holder.
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            self.close()
+            os.close(descriptor)
             raise InputError(
                 f"another fabricwatch is using {self.path}; stop it, or pass another --state-dir"
             ) from None
         except OSError as error:
             self.store.report(self.path.name, f"cannot lock {self.path}: {error.strerror}")
+        else:
+            self.store.report(self.path.name, None)
+        return descriptor
 
     def _claim(self, host: Host) -> None:
         if owner := other_owner(self.store, host):
-            for name in list_names(self.path):
-                if name.endswith(_STATE_SUFFIXES) and _is_ours(self.path / name):
-                    self.store.set_aside(name, f"was written on another machine ({owner})")
+            for name in self._state_files():
+                self.store.set_aside(name, f"was written on another machine ({owner})")
         self.store.save(_IDENTITY, _Machine(host.hardware_id, host.machine_id, host.name))
+
+    def _state_files(self) -> list[str]:
+        return [name for name in list_names(self.path) if _is_ours(self.path / name)]
 
 
 def other_owner(store: Store, host: Host) -> str | None:
@@ -83,10 +129,19 @@ def other_owner(store: Store, host: Host) -> str | None:
     return None
 
 
+def _changed_at(path: Path, descriptor: int) -> int | None:
+    """When a name in the folder last came or went. None if the path no longer leads to it."""
+    try:
+        status = path.stat()
+        return status.st_mtime_ns if os.path.samestat(status, os.fstat(descriptor)) else None
+    except OSError:
+        return None
+
+
 def _is_ours(path: Path) -> bool:
     """A user may keep other files in the folder, and those stay where they are."""
-    if path.suffix == ".bin":
-        return path.name == "readings.bin"
+    if path.suffix != ".json":
+        return path.name == last_readings.FILE_NAME
     try:
         with path.open("rb") as file:
             return file.read(10) == b'{"format":'

@@ -5,12 +5,14 @@ import os
 import threading
 import time
 import zlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from agent.checks.view import SET_ASIDE_MARK
+from collectors.sysfs import list_names
 
 FORMAT_VERSION = 1
 MAX_DOCUMENT_BYTES = 32 * 2**20
@@ -79,6 +81,23 @@ class Store:
         with self._lock:
             for name in list(self._unwritten):
                 self._write(name)
+
+    def restore(self, suspects: Iterable[str] = ()) -> list[str]:
+        """Write again the documents that have gone from the folder, and name them.
+
+        Of the files in `suspects`, those that this store did not write are first set aside.
+        """
+        with self._lock:
+            held = self._current.copy()
+            for file_name in suspects:
+                name = file_name.removesuffix(".json")
+                if name not in held or self._read(name) != held[name]:
+                    self.set_aside(file_name, "was put there while the daemon ran")
+            self._current = held
+            present = list_names(self.folder) if self.folder else ()
+            gone = [name for name in held if f"{name}.json" not in present]
+            self._unwritten.update(gone)
+            return [name for name in gone if self._write(name)]
 
     @property
     def problems(self) -> tuple[tuple[str, str], ...]:

@@ -127,9 +127,10 @@ def test_what_cannot_start_says_why_in_one_line(tmp_path, daemon):
     assert daemon.command("check").returncode == 0
 
 
-def test_check_gives_3_for_a_frozen_daemon_and_drains_nothing(daemon):
+def test_check_gives_3_for_a_frozen_daemon_and_drains_nothing(node, daemon):
     daemon.process.send_signal(signal.SIGSTOP)
     try:
+        node.grow(2, "packet_seq_err", 3)
         result = daemon.command("check", "--json", "--timeout", "0.3")
         lenient = daemon.command("check", "--fail-on", "critical", "--timeout", "0.3")
     finally:
@@ -137,6 +138,8 @@ def test_check_gives_3_for_a_frozen_daemon_and_drains_nothing(daemon):
 
     assert (result.returncode, json.loads(result.stdout)["status"]) == (3, "unknown")
     assert lenient.returncode == 0
+    daemon.wait(lambda: daemon.value(EVENTS, **RETRIES) == 3)
+    daemon.wait(lambda: daemon.command("check").returncode == 0)
 
 
 @pytest.mark.parametrize("named", [True, False], ids=["named folder", "the system's folder"])

@@ -4,6 +4,8 @@ import json
 import os
 import random
 import resource
+import shutil
+import signal
 import subprocess
 import threading
 
@@ -14,7 +16,9 @@ from agent.daemon.store import Store
 from agent.export.health import health_document
 from agent.export.http.messages import Request
 from agent.export.http.routes import Routes
+from collectors.errors import InputError
 from collectors.host import Host
+from tests.support.command import fabricwatch_json
 
 EVENTS = "fabricwatch_rdma_events_total"
 RETRIES = {"device": "mlx5_0", "counter": "packet_seq_err"}
@@ -30,7 +34,7 @@ def started(start_daemon, node, **options):
 def test_no_total_falls_or_counts_twice_across_kills(node, start_daemon):
     chance = random.Random(7)
     served = grown = 0
-    for _ in range(int(os.environ.get("FABRICWATCH_KILLS", "12"))):
+    for kill in range(int(os.environ.get("FABRICWATCH_KILLS", "12"))):
         daemon = started(start_daemon, node)
         assert served <= daemon.value(EVENTS, **RETRIES) <= grown
         # Growth that no sample saw before a reset cannot be known, so let it be seen first.
@@ -53,6 +57,14 @@ def test_no_total_falls_or_counts_twice_across_kills(node, start_daemon):
             assert served <= total <= grown
             served = total
         assert not daemon.events("state_problem")
+        if chance.random() < 0.3:
+            # A reboot: what grew after the last stored reading is lost with the counter.
+            node.write("proc/sys/kernel/random/boot_id", f"boot {kill}")
+            node.write(node.counter(0, "packet_seq_err"), 0)
+            daemon = started(start_daemon, node)
+            assert served <= daemon.value(EVENTS, **RETRIES) <= grown
+            served = grown = daemon.value(EVENTS, **RETRIES)
+            daemon.kill()
 
     assert started(start_daemon, node).value(EVENTS, **RETRIES) == grown
 
@@ -85,6 +97,98 @@ def test_unusable_state_is_set_aside_and_monitoring_goes_on(node, start_daemon, 
     assert kept == damaged
     assert daemon.command("ack", "state_unusable").returncode == 0
     assert daemon.health()["status"] == "ok"
+
+
+def test_a_folder_in_the_place_of_a_state_file_is_set_aside(node, start_daemon):
+    first = started(start_daemon, node)
+    first.stop()
+    paths = list(first.state_dir.iterdir())
+    for path in paths:
+        path.unlink()
+        path.mkdir()
+
+    daemon = started(start_daemon, node)
+    node.grow(0, "packet_seq_err", 3)
+    daemon.wait(lambda: daemon.value(EVENTS, **RETRIES) == 3)
+
+    assert len(daemon.wait_for_finding("state_unusable")["evidence"]) == len(paths)
+    assert all(path.is_file() for path in paths)
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["the folder", "its files"])
+def test_state_that_is_deleted_under_the_daemon_is_written_again(node, start_daemon, whole):
+    daemon = started(start_daemon, node)
+    node.grow(0, "packet_seq_err", 3)
+    node.set_link(1, up=False)
+    daemon.wait_for_finding("rdma_port_down")
+    daemon.wait(lambda: daemon.value(EVENTS, **RETRIES) == 3)
+    daemon.process.send_signal(signal.SIGSTOP)
+    for path in daemon.state_dir.iterdir():
+        path.unlink()
+    if whole:
+        daemon.state_dir.rmdir()
+    daemon.process.send_signal(signal.SIGCONT)
+
+    daemon.wait((daemon.state_dir / "control.sock").exists)
+
+    code, health = fabricwatch_json("check", "--state-dir", daemon.state_dir)
+    assert (code, health["source"]) == (2, "daemon")
+    with pytest.raises(InputError, match="another fabricwatch"):
+        StateFolder(daemon.state_dir)
+    daemon.kill()
+    node.write(node.counter(0, "packet_seq_err"), 1)
+    again = started(start_daemon, node)
+    assert again.value(EVENTS, **RETRIES) == 4
+    assert [finding["code"] for finding in again.findings()] == ["rdma_port_down"]
+
+
+def test_a_new_folder_is_left_to_its_owner_and_then_nothing_in_it_is_overwritten(tmp_path):
+    path = tmp_path / "state"
+    with StateFolder(path) as state:
+        state.store.save("counters", [1])
+        shutil.rmtree(path)
+        with StateFolder(path) as other:
+            other.store.save("counters", [2])
+            theirs = (path / "counters.json").read_bytes()
+
+            assert not state.restore()
+            assert not state.store.save("counters", [3])
+            assert "another fabricwatch" in str(state.store.problems)
+
+        assert state.restore()
+        assert "another fabricwatch" not in str(state.store.problems)
+    assert Store(path).load("counters", list[int]) == [3]
+    assert [each.read_bytes() for each in path.glob("*.unusable-*")] == [theirs]
+
+
+def test_a_folder_that_was_out_of_reach_for_a_while_is_written_again(tmp_path):
+    path, away = tmp_path / "state", tmp_path / "away"
+    with StateFolder(path) as state:
+        path.rename(away)
+        path.touch()
+        assert not state.restore()
+        assert "cannot use" in str(state.store.problems)
+        state.store.save("counters", [1])
+        path.unlink()
+        away.rename(path)
+
+        assert state.restore()
+        assert not state.store.problems
+    assert Store(path).load("counters", list[int]) == [1]
+
+
+def test_a_clock_set_back_makes_up_no_event_at_the_next_start(tmp_path, node, watch):
+    first = watch(node.root, store=Store(tmp_path))
+    node.set_link(0, up=False)
+    first.sample()
+    first.clock.step_wall(-3600)
+    node.set_link(0, up=True)
+    events = first.sample().events
+
+    again = watch(node.root, store=Store(tmp_path), clock=first.clock)
+
+    assert len(events) == 2
+    assert again.engine.snapshot.events == events
 
 
 def test_no_garbled_byte_passes_for_other_content(tmp_path):
