@@ -10,7 +10,9 @@ import psutil
 import pytest
 from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
-from agent.export.http.server import MAX_CONNECTIONS
+from agent.export.http.access import Access
+from agent.export.http.messages import Response
+from agent.export.http.server import MAX_CONNECTIONS, HttpServer
 from tests.support.command import assert_refused, eventually, fabricwatch
 
 
@@ -96,6 +98,41 @@ def test_idle_and_slow_clients_starve_no_scrape_and_pile_up_nothing(daemon):
         assert process.num_threads() <= threads
         assert process.num_fds() <= descriptors + MAX_CONNECTIONS + 1
     eventually(lambda: process.num_fds() <= descriptors)
+
+
+def answered_before_a_scrape(crowd, body, requests_of_its_own=1):
+    """Each of the crowd asks a hundred times, and reads nothing."""
+    answered = []
+
+    def route(request):
+        answered.append(request.path)
+        return Response(http.HTTPStatus.OK, body if request.path == "/crowd" else b"")
+
+    asks = [b"GET /crowd HTTP/1.1\r\n\r\n" * 100] * crowd
+    asks.append(
+        b"GET /own HTTP/1.1\r\n\r\n" * (requests_of_its_own - 1) + b"GET /last HTTP/1.0\n\n"
+    )
+    server = HttpServer("127.0.0.1:0", Access())
+    address = ("127.0.0.1", int(server.address.rpartition(":")[2]))
+    with contextlib.ExitStack() as clients:
+        for sent in asks:
+            client = clients.enter_context(socket.create_connection(address, timeout=20))
+            client.sendall(sent)
+        server.start(route)
+
+        while client.recv(65536):
+            pass
+    return answered[: answered.index("/last")].count("/crowd")
+
+
+def test_a_scrape_behind_a_crowd_waits_for_few_answers_to_others():
+    assert answered_before_a_scrape(500, b"") < 5 * 500
+
+
+def test_a_client_that_reads_nothing_pins_little_of_the_kernels_memory():
+    body = bytes(2**16)
+
+    assert answered_before_a_scrape(1, body, requests_of_its_own=100) * len(body) < 2**20
 
 
 def test_clients_that_linger_after_an_answer_give_way_to_new_ones(daemon):

@@ -19,6 +19,9 @@ from collectors.errors import InputError
 
 MAX_CONNECTIONS = 64  # a further one replaces the one that was served longest ago
 _BACKLOG = 1024
+# The kernel doubles this, which holds a whole answer. Left alone, it queues 4 MiB for each client
+# that asks and never reads, and charges them to the service's memory limit.
+_SEND_BUFFER_BYTES = 192 * 1024
 _SWEEP_SECONDS = 2.0
 _OPEN_PATH = "/healthz"
 
@@ -46,7 +49,7 @@ class HttpServer:
             timeout = _SWEEP_SECONDS * 1000 if self._connections else None
             for descriptor, _ in self._poller.poll(timeout):
                 if descriptor == listener:
-                    self._accept()
+                    self._accept_waiting()
                 elif connection := self._connections.get(descriptor):
                     self._advance(connection)
             if (now := time.monotonic()) - swept >= _SWEEP_SECONDS:
@@ -54,12 +57,19 @@ class HttpServer:
                 for late in [each for each in self._connections.values() if each.deadline < now]:
                     self._close(late)
 
-    def _accept(self) -> None:
-        try:
-            client, _ = self._listener.accept()
-        except OSError:
-            time.sleep(0.01)  # out of descriptors, or the client has left; do not spin
-            return
+    def _accept_waiting(self) -> None:
+        """Each turn serves every busy client, so with one newcomer a turn the queue would crawl."""
+        for _ in range(len(self._connections) // 2 or 1):
+            try:
+                client = self._listener.accept()[0]
+            except BlockingIOError:
+                return
+            except OSError:
+                time.sleep(0.01)  # out of descriptors, or the client has left; do not spin
+                return
+            self._admit(client)
+
+    def _admit(self, client: socket.socket) -> None:
         try:
             connection = Connection(client, self.access)
         except OSError:
@@ -103,5 +113,6 @@ def _listen(listen: str) -> socket.socket:
     except (OSError, UnicodeError, TypeError) as error:
         cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
         raise InputError(f"cannot listen on {listen}: {cause}; pass a different --listen") from None
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)  # inherited
     listener.setblocking(False)
     return listener
