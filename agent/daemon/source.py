@@ -33,7 +33,7 @@ class Context(msgspec.Struct, frozen=True, kw_only=True):
 class Source(ABC):
     """Runs in a thread of its own, so `sample` may block without delaying another source.
 
-    The constructor must be quick and touch no hardware. `pause`, `resume`, `close` and the
+    The constructor must be quick and touch no hardware. `pause`, `close` and the
     commands are called from other threads.
     """
 

@@ -33,6 +33,5 @@ class MetricGroup(msgspec.Struct, frozen=True, eq=False):
     # A short cut for a large group: a value that is equal for as long as `function` would give
     # the same series, and their values in that order.
     values: Callable[[NodeView], tuple[object, tuple[float, ...]]] | None = None
-    records_only: bool = (
-        False  # it reads no counter and no time, so an equal record changes nothing
-    )
+    # It reads no counter and no time, so an equal record changes nothing.
+    records_only: bool = False

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from agent.daemon.jobs.logs import LogView
+from agent.daemon.jobs.followed_log import LogView
 from agent.daemon.jobs.processes import Tracked, next_look
 from collectors.jobs.attribution import label
 from collectors.jobs.lanes import Lanes

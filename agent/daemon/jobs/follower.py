@@ -10,7 +10,8 @@ import msgspec
 from agent.config.schema import Config
 from agent.daemon.jobs.claims import Claims
 from agent.daemon.jobs.finder import Finder
-from agent.daemon.jobs.logs import LogTable, LogView
+from agent.daemon.jobs.followed_log import LogView
+from agent.daemon.jobs.logs import LogTable
 from agent.daemon.jobs.tally import Tally
 from agent.daemon.store import Store
 from agent.logs import Repeats

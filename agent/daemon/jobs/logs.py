@@ -5,21 +5,17 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
 
-import msgspec
-import structlog
 from msgspec.structs import replace
 
-from agent.daemon.jobs.claims import Claim, Claims, held_folder, held_opener, open_expected
+from agent.daemon.jobs.claims import Claims, held_folder, held_opener, open_expected
 from agent.daemon.jobs.finder import Finder
+from agent.daemon.jobs.followed_log import FollowedLog, LogView, Steps, Turns, take_turns
 from agent.daemon.jobs.tally import Tally
 from collectors.jobs.budget import Budget
 from collectors.jobs.descriptors import FileId
-from collectors.jobs.globs import Match
 from collectors.jobs.lanes import Lanes
 from collectors.jobs.log_reader import LogReader, Orders, Step
 from collectors.jobs.safe_files import open_globbed
-from collectors.nccl.records import Sign
-from collectors.nccl.state import LogState
 
 MAX_LOGS = 128
 MAX_LOGS_PER_JOB = 48
@@ -27,51 +23,14 @@ OPENED_PER_ROUND = 32
 ROUND_SECONDS = 0.04  # shared by the logs that are behind
 RETRY_SECONDS = 60.0
 
-_ROUTINE_SIGNS = frozenset(
-    (Sign.RECEIVE_WITH_GDR, Sign.NVLINK, Sign.GDR_TOO_FAR, Sign.ABORT_BEFORE_ERROR)
-)
-
-
-class LogView(msgspec.Struct, frozen=True, kw_only=True):
-    """One log, as other threads see it."""
-
-    path: str
-    job: str | None  # None: no local process is known to write it
-    state: LogState | None  # None: nothing of NCCL's so far
-    notable: bool
-    stale: bool  # a read is stuck, or the first reading is not done
-
-
-class _Log:
-    def __init__(self, file_id: FileId, path: str, lane: Hashable, reader: LogReader) -> None:
-        self.file_id, self.path, self.lane = file_id, path, lane
-        self.reader: LogReader | None = reader  # None once it is closed
-        self.match: Match | None = None
-        self.claim: Claim | None = None
-        self.state: LogState | None = None
-        self.step: Step | None = None
-        self.settled = False
-        self.active_at = time.monotonic()  # when it last grew, or its job last ran
-
-    @property
-    def notable(self) -> bool:
-        return self.state is not None and not _ROUTINE_SIGNS.issuperset(self.state.sightings)
-
-    @property
-    def drained(self) -> bool:
-        return self.step is not None and not self.step.backlog
-
-
-_Steps = list[tuple[_Log, Step]]
-
 
 class LogTable:
     """For one thread. Every read is made on a lane: a job's own, or its file system's."""
 
     def __init__(self, tally: Tally, budget_for: Callable[[bool, bool], Budget]) -> None:
         self._tally, self._budget_for = tally, budget_for
-        self._lanes: Lanes[_Steps] = Lanes("nccl-logs")
-        self._logs: list[_Log] = []
+        self._lanes: Lanes[Steps] = Lanes("nccl-logs")
+        self._logs: list[FollowedLog] = []
         self._to_close: dict[Hashable, list[LogReader]] = defaultdict(list)
         self._refused_until: dict[FileId, float] = {}
         self._claims = Claims({}, "", "")
@@ -128,15 +87,15 @@ class LogTable:
         for log in self._logs:
             self._close(log)
         for lane in list(self._to_close):
-            self._lanes.run(lane, partial(_take_turns, [], self._to_close.pop(lane)))
+            self._lanes.run(lane, partial(take_turns, [], self._to_close.pop(lane)))
         self._lanes.close()
 
-    def _is_running(self, log: _Log) -> bool:
+    def _is_running(self, log: FollowedLog) -> bool:
         return log.claim is not None and any(
             process.pid in self._claims.pids for process in log.claim.processes
         )
 
-    def _renew_claim(self, log: _Log) -> None:
+    def _renew_claim(self, log: FollowedLog) -> None:
         if log.reader is not None:
             claim = self._claims.held.get(log.file_id)
             if claim is None and log.match and not (log.claim and log.claim.held):
@@ -181,9 +140,11 @@ class LogTable:
             opened += 1
         self.behind = bool(opened and finder.waiting)
 
-    def _add(self, file_id: FileId, path: str, lane: Hashable, opener: Callable[[], int]) -> _Log:
+    def _add(
+        self, file_id: FileId, path: str, lane: Hashable, opener: Callable[[], int]
+    ) -> FollowedLog:
         reader = LogReader(opener, self._tally.position(file_id), self._budget_for)
-        self._logs.append(_Log(file_id, path, lane, reader))
+        self._logs.append(FollowedLog(file_id, path, lane, reader))
         return self._logs[-1]
 
     def _make_room(self, *, urgent: bool) -> bool:
@@ -206,7 +167,7 @@ class LogTable:
         return True
 
     def _read(self, finder: Finder) -> None:
-        turns: dict[Hashable, list[tuple[_Log, LogReader, Orders]]] = defaultdict(list)
+        turns: dict[Hashable, Turns] = defaultdict(list)
         unread = sum(log.reader is not None and not log.drained for log in self._logs)
         for log in self._logs:
             if log.reader is not None:
@@ -216,12 +177,12 @@ class LogTable:
             # A lane that is late gives its earlier result, and leaves this work undone.
             idle = not self._lanes.pending(lane) and not self._lanes.exhausted
             to_close = self._to_close.pop(lane, []) if idle else []
-            steps = self._lanes.run(lane, partial(_take_turns, turns[lane], to_close))
+            steps = self._lanes.run(lane, partial(take_turns, turns[lane], to_close))
             for log, step in steps or ():
                 self._apply(log, step, finder)
         self._lanes.keep_only(turns.__contains__)
 
-    def _orders(self, log: _Log, seconds: float) -> Orders:
+    def _orders(self, log: FollowedLog, seconds: float) -> Orders:
         return Orders(
             hosts=self._claims.hosts,
             seconds=seconds,
@@ -231,7 +192,7 @@ class LogTable:
             counted_before=self._tally.forgotten_before,
         )
 
-    def _apply(self, log: _Log, step: Step, finder: Finder) -> None:
+    def _apply(self, log: FollowedLog, step: Step, finder: Finder) -> None:
         if log.reader is None:
             return
         previous, log.step = log.step, step
@@ -251,7 +212,7 @@ class LogTable:
             log.reader = None
             self._follow_successor(log, step, finder)
 
-    def _follow_successor(self, log: _Log, step: Step, finder: Finder) -> None:
+    def _follow_successor(self, log: FollowedLog, step: Step, finder: Finder) -> None:
         if step.dropped["unreadable_log"]:
             self._refused_until[log.file_id] = time.monotonic() + RETRY_SECONDS
         else:
@@ -272,23 +233,7 @@ class LogTable:
             if log.reader is None and (expired or log.state is None):
                 self._logs.remove(log)
 
-    def _close(self, log: _Log) -> None:
+    def _close(self, log: FollowedLog) -> None:
         if log.reader is not None:
             self._to_close[log.lane].append(log.reader)
             log.reader = None
-
-
-def _take_turns(turns: list[tuple[_Log, LogReader, Orders]], to_close: list[LogReader]) -> _Steps:
-    for reader in to_close:
-        reader.close()
-    return [(log, _advance(reader, orders)) for log, reader, orders in turns]
-
-
-def _advance(reader: LogReader, orders: Orders) -> Step:
-    try:
-        return reader.advance(orders)
-    except Exception:
-        # Whatever one job's log does to the parser, the other logs go on.
-        structlog.get_logger().exception("nccl_log_given_up")
-        reader.close()
-        return Step(over=True, dropped=Counter(unreadable_log=1))
