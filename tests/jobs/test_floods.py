@@ -49,6 +49,8 @@ class Flooded:
 
     def assert_bounded(self):
         self.serves_the_rest()
+        # A collector that goes stale, however briefly, says so in the log.
+        assert not [e for e in self.daemon.events("collector_failed") if e["subject"] == "rdma"]
         status = Path(f"/proc/{self.process.pid}/status")
         peak = int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
         assert peak - self._memory < 24 * MIB
