@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlencode, urlsplit
 
 import msgspec
 
+from collectors.decoding import UNDECODABLE
 from collectors.errors import InputError
 from collectors.text import printable
 
@@ -102,7 +103,7 @@ class Prometheus:
             raise InputError(f"{self.address} answers with over {MAX_ANSWER_BYTES >> 20} MiB")
         try:
             answer = msgspec.json.decode(body, type=kind, strict=False)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except UNDECODABLE:
             if response.status >= 500:
                 raise InputError(f"{self.address} answers {status}; try again later") from None
             raise self._not_prometheus(f"it answers {status} with something else") from None

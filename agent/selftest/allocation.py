@@ -8,6 +8,8 @@ from pathlib import Path
 
 import msgspec
 
+from collectors.decoding import UNDECODABLE
+
 _CGROUPS = "sys/fs/cgroup"
 # A job's cgroup is there from its first step on this node to its last. Only root can make one.
 _JOB_CGROUPS = (
@@ -60,7 +62,7 @@ def _pods_with_devices(root: Path) -> Iterator[str]:
     try:
         with (root / _KUBELET_CHECKPOINT).open("rb") as file:
             checkpoint = msgspec.json.decode(file.read(_MAX_CHECKPOINT_BYTES), type=_Checkpoint)
-    except (OSError, ValueError, msgspec.MsgspecError, RecursionError):
+    except (OSError, ValueError, *UNDECODABLE):
         return
     pods = {
         entry.PodUID

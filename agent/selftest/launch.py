@@ -13,6 +13,7 @@ import msgspec
 
 from agent.selftest.lines import LineReader
 from agent.selftest.protocol import Finished, Order, Progress
+from collectors.decoding import UNDECODABLE
 
 _STEPS_OF_SILENCE = 4  # deadlines without a word, after which the runner itself is stuck
 _STARTUP_SECONDS = 30.0
@@ -78,11 +79,16 @@ class Launch:
             if line is None:
                 if time.monotonic() > heard + patience:
                     self.stop(f"the round made no progress for {patience:g} s")
-            elif isinstance(message := decoder.decode(line), Finished):
+                continue
+            try:
+                message = decoder.decode(line)
+            except UNDECODABLE as error:
+                self.stop(f"the process that runs the tests said something unusable ({error})")
+                continue
+            if isinstance(message, Finished):
                 return message
-            else:
-                heard = time.monotonic()
-                progress(message.text)
+            heard = time.monotonic()
+            progress(message.text)
         if line is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)

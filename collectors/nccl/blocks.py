@@ -4,6 +4,7 @@ import re
 
 import msgspec
 
+from collectors.decoding import UNDECODABLE
 from collectors.nccl.state import LogState
 
 MAX_LINE_BYTES = 64 * 1024
@@ -69,7 +70,7 @@ def _container_entry(line: bytes) -> tuple[str, bytes] | None:
     if line.startswith(_DOCKER_START):
         try:
             entry = _DOCKER_DECODER.decode(line.decode(errors="replace"))
-        except (msgspec.DecodeError, RecursionError):
+        except UNDECODABLE:
             return None
         return "stderr" if entry.stream == "stderr" else "stdout", entry.log.encode()
     if found := _CRI_ENTRY.match(line):

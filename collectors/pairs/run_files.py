@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
+from collectors.decoding import UNDECODABLE
 from collectors.errors import InputError
 from collectors.text import read_limited
 
@@ -46,5 +47,5 @@ def read_journal(folder: Path, kind: type[Record]) -> Iterator[Record]:
 def _decode(content: bytes, kind: type[Record], where: str) -> Record:
     try:
         return msgspec.json.decode(content, type=kind)
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+    except UNDECODABLE as error:
         raise InputError(f"{where} is damaged: {error}") from None

@@ -5,7 +5,6 @@ FABRICWATCH_FUZZ=N tries N times as many inputs, and other ones for each N.
 
 import os
 
-import msgspec
 import pytest
 
 from tests.fuzz import messages, node_files, user_files
@@ -42,12 +41,7 @@ TARGETS = (
     Target(messages.control_request, 100),
     Target(messages.prometheus_answer, 100),
     Target(messages.probe_answer, 15),
-    pytest.param(
-        Target(messages.selftest_answer, 30),
-        marks=pytest.mark.xfail(
-            raises=msgspec.DecodeError, strict=True, reason="Launch lets a garbled line raise"
-        ),
-    ),
+    Target(messages.selftest_answer, 30),
 )
 
 

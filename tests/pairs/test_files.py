@@ -1,8 +1,5 @@
 """Matrices, host lists and leaf maps, as people save them."""
 
-import contextlib
-import random
-
 import pytest
 
 from agent.runbook.pairs.review import review
@@ -216,28 +213,3 @@ def test_a_short_name_finds_its_leaf_where_the_domain_leaves_no_doubt():
 def test_a_bad_leaf_map_is_refused(saved, content, cause):
     with pytest.raises(InputError, match=cause):
         read_leaves(saved(content))
-
-
-@pytest.mark.parametrize(
-    ("read", "sample"),
-    [
-        (lambda path: review(read_matrix_csv(path), {}, []), CLEAN),
-        (lambda path: review(read_matrix_csv(path), {}, []), SEMICOLONS),
-        (read_leaves, TOPOLOGY),
-        (lambda path: read_hosts(str(path)), "gpu[01-04,7],login\nb slots=2\n"),
-    ],
-)
-def test_damaged_files_give_a_result_or_a_refusal(saved, read, sample):
-    chance = random.Random(1)
-    results = 0
-    for _ in range(150):
-        content = bytearray(sample.encode())
-        for _ in range(chance.randint(1, 3)):
-            at = chance.randrange(len(content))
-            content[at : at + chance.randint(0, 2)] = chance.choices(
-                b'\0\n\r",;.[]-=e09\xff\\', k=2
-            )
-        with contextlib.suppress(InputError):
-            read(saved(bytes(content)))
-            results += 1
-    assert 0 < results < 150

@@ -31,6 +31,7 @@ from agent.runbook.measure.deltas import counter_deltas
 from agent.runbook.measure.links import node_links
 from agent.runbook.measure.run_profile import nccl_settings
 from agent.selftest.perftest import BANDWIDTH_PROGRAM, capabilities, choose_gid
+from collectors.decoding import UNDECODABLE
 from collectors.errors import InputError
 from collectors.rdma.gids import read_gids
 from collectors.rdma.records import RdmaPort
@@ -167,7 +168,7 @@ def _inventory(snapshot: Snapshot, config: Config, request: Request) -> Inventor
 def _findings(snapshot: Snapshot, config: Config, request: Request) -> tuple[Finding, ...]:
     """Prefer the daemon's, since it knows the accepted state and what grew before now."""
     if not request.root:
-        with contextlib.suppress(InputError, msgspec.MsgspecError, KeyError):
+        with contextlib.suppress(InputError, KeyError, *UNDECODABLE):
             findings = ask(config.state_dir or None, "snapshot")["findings"]
             return msgspec.convert(findings, tuple[Finding, ...])
     return snapshot.findings

@@ -12,6 +12,7 @@ from agent.runbook.launch.launcher import CONNECT_SECONDS, Command, Launcher
 from agent.runbook.launch.probe_messages import ANSWER_PREFIX, Observed, Question, Request
 from agent.runbook.launch.process import CancelledError, Process
 from agent.runbook.launch.runner import Runner
+from collectors.decoding import UNDECODABLE
 from collectors.errors import InputError
 from collectors.text import printable
 
@@ -79,7 +80,7 @@ class Probe:
             raise ProbeError(f"fabricwatch does not answer on {self._host} ({cause})")
         try:
             return msgspec.json.decode(answer, type=kind)
-        except msgspec.MsgspecError as error:
+        except UNDECODABLE as error:
             raise ProbeError(f"{self._host} has another version of fabricwatch ({error})") from None
 
     def _last_words(self) -> str:

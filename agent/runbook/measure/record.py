@@ -17,6 +17,7 @@ from agent.checks.finding import Finding
 from agent.runbook.measure.deltas import Deltas
 from agent.runbook.measure.links import Link
 from agent.runbook.saving import indented_json, replace_file
+from collectors.decoding import UNDECODABLE
 from collectors.errors import InputError
 from collectors.text import read_saved_text
 from collectors.topology.model import Topology
@@ -125,5 +126,5 @@ def read_saved_topology(folder: Path) -> Topology | None:
 def _decode(path: Path, text: str, layout: type[_T]) -> _T:
     try:
         return msgspec.json.decode(text, type=layout)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except UNDECODABLE as error:
         raise InputError(f"{path} is damaged: {error}") from None
