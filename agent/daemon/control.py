@@ -15,6 +15,7 @@ import structlog
 
 from agent.daemon.paths import socket_address
 from agent.daemon.source import Command
+from collectors.decoding import UNDECODABLE
 from collectors.errors import InputError
 
 _MAX_CLIENTS = 16
@@ -94,7 +95,7 @@ class ControlServer:
         try:
             with connection.makefile("rb") as stream:
                 request = msgspec.json.decode(stream.readline(_MAX_REQUEST_BYTES), type=_Request)
-        except (OSError, msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        except (OSError, *UNDECODABLE) as error:
             raise InputError(f"unusable request: {error}") from None
         if request.command not in self._commands:
             raise InputError(

@@ -12,6 +12,7 @@ from typing import TypeVar
 import msgspec
 
 from agent.checks.view import SET_ASIDE_MARK
+from collectors.decoding import UNDECODABLE
 from collectors.sysfs import list_names
 
 FORMAT_VERSION = 1
@@ -26,7 +27,7 @@ class _Envelope(msgspec.Struct):
     crc32: int | None = None  # a garbled digit leaves valid JSON, and a wrong total
 
     def is_intact(self) -> bool:
-        return self.crc32 in (None, zlib.crc32(msgspec.json.format(bytes(self.data), indent=-1)))
+        return self.crc32 == zlib.crc32(msgspec.json.format(bytes(self.data), indent=-1))
 
 
 class Store:
@@ -58,7 +59,7 @@ class Store:
                     self.set_aside(f"{name}.json", "is damaged (its checksum is wrong)")
                     return None
                 document = msgspec.json.decode(envelope.data, type=kind)
-            except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+            except UNDECODABLE as error:
                 self.set_aside(f"{name}.json", f"is damaged ({error})")
                 return None
             self._current[name] = content

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from collectors.decoding import UNDECODABLE
 from collectors.gpu.wire import Answer, Request
 from collectors.sysfs import read_text
 
@@ -60,7 +61,7 @@ class NvmlProcess:
         self.answers += 1
         try:
             return _DECODER.decode(line)
-        except msgspec.MsgspecError as error:
+        except UNDECODABLE as error:
             raise ChildEndedError(f"gave an answer that cannot be used ({error})") from None
 
     def stop(self, grace: float) -> bool:

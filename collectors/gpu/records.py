@@ -1,11 +1,13 @@
 """What one round of reading NVML gives. None means that the card did not say."""
 
 from enum import StrEnum
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from collectors.kernel.records import Tally
+
+Celsius = Annotated[int, msgspec.Meta(ge=0, le=200)]
 
 CLOCK_REASONS = {
     "idle": 0x1,
@@ -55,7 +57,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     power_limit_watts: float | None = None
     application_clock_mhz: int | None = None
     utilization: float | None = None  # 0 to 1
-    temperature_celsius: int | None = None
+    temperature_celsius: Celsius | None = None
     sm_clock_mhz: int | None = None
     pcie_generation: int | None = None
     pcie_max_generation: int | None = None
@@ -69,7 +71,7 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     memory_utilization: float | None = None
     memory_used_bytes: int | None = None
     memory_total_bytes: int | None = None
-    memory_temperature_celsius: int | None = None
+    memory_temperature_celsius: Celsius | None = None
     memory_clock_mhz: int | None = None
     power_watts: float | None = None
     clock_reasons: int | None = None  # bits of CLOCK_REASONS

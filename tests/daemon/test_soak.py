@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from agent.checks.finding import Scope
+from agent.daemon.jobs import tally
 from agent.daemon.store import Store
 from agent.export.exposition import Exposition, Format
 from tests.jobs.helpers import connection
@@ -56,6 +57,7 @@ class Churn:
             return
         self.node.write(device / "node_guid", f"0200:0000:0001:{number % 65536:04x}")
         self.node.write(device / "ports/1/state", "4: ACTIVE")
+        self.node.write(device / "ports/1/rate", "100 Gb/sec (4X EDR)")
         self.node.write(device / "ports/1/counters/symbol_error", number)
         (device / "device").mkdir()
         (device / "device/physfn").symlink_to(self.node.device(0).resolve().parents[1])
@@ -77,6 +79,10 @@ def test_a_month_of_churn_raises_nothing_and_leaks_nothing(tmp_path, node, watch
     nvml = StandInNvml(tmp_path / "nvml", gpus=node.rails)
     for name, value in nvml.env.items():
         monkeypatch.setenv(name, value)
+    # So that a short run, too, has filled the table of logs by its middle.
+    monkeypatch.setattr(
+        tally, "MAX_STORED_POSITIONS", min(tally.MAX_STORED_POSITIONS, ROUNDS // 16)
+    )
     node.write("dev/kmsg", "")
     (tmp_path / "state").mkdir()
     # A job is remembered for this long in real time.

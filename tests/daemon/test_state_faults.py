@@ -204,6 +204,9 @@ def test_no_garbled_byte_passes_for_other_content(tmp_path):
     path.write_text(json.dumps(json.loads(content), indent=2))
     assert Store(tmp_path).load("counters", dict[str, int]) == document
 
+    path.write_text(json.dumps({"format": 1, "data": document}))
+    assert Store(tmp_path).load("counters", dict[str, int]) is None
+
 
 @pytest.mark.parametrize(
     ("there", "here", "cloned"),

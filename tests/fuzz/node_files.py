@@ -1,6 +1,5 @@
 """What the daemon reads: sysfs, procfs, the kernel log, NVML's answers and its own state."""
 
-import json
 import re
 import shutil
 from contextlib import closing
@@ -141,28 +140,17 @@ def nvml_answer(folder):
 
 
 def state(folder):
-    yield _state_folder(folder, "*", watch, with_checksums=True)
-
-
-def edited_state(folder):
-    """Without its checksum, a document gets as far as its loader and the checks."""
-    yield _state_folder(folder, "*.json", sampled, with_checksums=False)
-
-
-def _state_folder(folder, pattern, look, *, with_checksums):
     node = SimulatedNode(folder / "node", rails=2)
     write_files(node.root, {"dev/kmsg": seeds.KERNEL_LOGS["kmsg"]})
     (answer,) = write_files(folder, seeds.NVML_ANSWERS)
     copy = shutil.copytree(RELEASE / "state", folder / "state")
-    for path in () if with_checksums else copy.glob("*.json"):
-        path.write_text(json.dumps({**json.loads(path.read_text()), "crc32": None}))
 
     def read(_):
         collectors = ("gpu", "rdma", "pcie", "kernel", "nccl", "topology", "selftest")
         with mock.patch("collectors.gpu.process._COMMAND", ("cat", answer)):
-            look(node.root, collectors, Store(copy, read_only=True))
+            watch(node.root, collectors, Store(copy, read_only=True))
 
-    return sorted(copy.glob(pattern)), read
+    yield sorted(copy.iterdir()), read
 
 
 def baseline_file(folder):

@@ -35,7 +35,6 @@ TARGETS = (
     Target(node_files.ethtool_names, 100),
     Target(node_files.nvml_answer, 30),
     Target(node_files.state, 22),
-    Target(node_files.edited_state, 20),
     Target(node_files.baseline_file, 40),
     Target(messages.http_request, 200),
     Target(messages.control_request, 100),

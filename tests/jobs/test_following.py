@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -19,6 +20,7 @@ from agent.daemon.sources.nccl import NcclSource
 from agent.daemon.store import Store
 from collectors.host import Host
 from collectors.jobs import lanes, watch
+from collectors.jobs.log_reader import Position
 from tests.jobs.helpers import COMPLETION_ERROR, append, connection
 from tests.support.command import eventually
 
@@ -204,6 +206,18 @@ def test_a_restart_counts_nothing_twice_when_there_were_too_many_logs_to_store(
 
     eventually(lambda: running.sample().complete)
     assert running.sample().counts["net"] == 6
+
+
+def test_only_matched_logs_and_the_latest_others_are_remembered(monkeypatch):
+    monkeypatch.setattr(tally, "MAX_STORED_POSITIONS", 2)
+    logs = tally.Tally(Store(), saves=False)
+    for inode in range(6):
+        logs.remember((1, inode), Position(counted_to=9, modified=100 + inode))
+
+    logs.forget_old([SimpleNamespace(file_id=(1, 0))])
+
+    assert [inode for inode in range(6) if logs.position((1, inode))] == [0, 4, 5]
+    assert logs.forgotten_before == 103
 
 
 def test_training_output_writes_no_state(run, folder, tmp_path):

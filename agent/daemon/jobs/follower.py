@@ -124,6 +124,7 @@ class Follower:
         patterns = tuple(dict.fromkeys(text.replace("%h", host) for text in config.nccl.logs))
         self._finder.refresh(patterns, time.time() - quiet, self._poll_seconds)
         self._table.update(claims, self._finder, quiet)
+        self._tally.forget_old(self._finder.matches.values())
         self._tally.save(more_to_come=self._table.behind)
         self._publish()
         if not (self._table.behind or self._is_pending()):

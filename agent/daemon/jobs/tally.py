@@ -2,13 +2,14 @@
 
 import time
 from collections import Counter
+from collections.abc import Collection
 
 import msgspec
 
 from agent.daemon.store import Store
 from collectors.jobs.budget import Budget
 from collectors.jobs.descriptors import FileId
-from collectors.jobs.globs import MAX_MATCHES
+from collectors.jobs.globs import Match
 from collectors.jobs.log_reader import Position
 
 MAX_STORED_POSITIONS = 512
@@ -53,9 +54,16 @@ class Tally:
         before = self._positions.pop(file_id, None) or Position()
         self._positions[file_id] = position
         self._moved |= (position.start, position.counted_to) != (before.start, before.counted_to)
-        if len(self._positions) > MAX_MATCHES:
-            oldest = self._positions.pop(next(iter(self._positions)))
-            self.forgotten_before = max(self.forgotten_before, oldest.modified)
+
+    def forget_old(self, matches: Collection[Match]) -> None:
+        """Keep the logs that a glob still matches, and the latest of the others."""
+        if len(self._positions) <= len(matches) + MAX_STORED_POSITIONS:
+            return
+        matched = {match.file_id for match in matches}
+        others = [file_id for file_id in self._positions if file_id not in matched]
+        for file_id in others[:-MAX_STORED_POSITIONS]:
+            modified = self._positions.pop(file_id).modified
+            self.forgotten_before = max(self.forgotten_before, modified)
 
     def save(self, *, more_to_come: bool) -> None:
         """Write if the budget allows, and less often in the middle of a backlog."""
