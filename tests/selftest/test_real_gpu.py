@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from tests.support.command import eventually
 from tests.support.selftest_bench import Bench
@@ -70,6 +71,22 @@ def workers():
     return found
 
 
+def pytorch_copies():
+    return json.loads(subprocess.check_output([sys.executable, "-c", PYTORCH_COPIES]))
+
+
+def pytorch_confirms(faults):
+    """Tell whether the only faults are host copies that are slow for PyTorch too."""
+    if any((each.test, each.outcome) != ("host_copy", "slow") for each in faults):
+        return False
+    theirs = pytorch_copies()
+    print("PyTorch", theirs)
+    slow = [figure for each in faults for figure in each.bandwidths if figure.slow]
+    return bool(slow) and all(
+        replace(figure, bytes_per_second=theirs[figure.name]).slow for figure in slow
+    )
+
+
 def test_copy_figures_are_within_5_percent_of_pytorchs(real):
     """In a virtual machine both vary from process to process, so medians are compared."""
     ours, theirs = [], []
@@ -77,7 +94,7 @@ def test_copy_figures_are_within_5_percent_of_pytorchs(real):
         done = real.run("host_copy", "gpu_memory", relearn=True)  # so that nothing is repeated
         first = [result for result in done.ran if result.subject == "gpu0"]
         ours.append({each.name: each.bytes_per_second for r in first for each in r.bandwidths})
-        theirs.append(json.loads(subprocess.check_output([sys.executable, "-c", PYTORCH_COPIES])))
+        theirs.append(pytorch_copies())
 
     def medians(runs):
         return {name: statistics.median(run[name] for run in runs) / 1e9 for name in runs[0]}
@@ -99,6 +116,9 @@ def test_twenty_rounds_raise_no_finding(real):
         done = real.run()
         print(f"{done.duration_seconds:.2f} s", [result.figures for result in done.ran])
         assert len(done.ran) >= 3, done
+        faults = [result for result in done.ran if result.outcome != "pass"]
+        if faults and pytorch_confirms(faults):
+            pytest.skip("the machine is not steady: PyTorch's host copies are slow too")
         assert not real.findings()
 
 
