@@ -31,7 +31,9 @@ LEVEL = {"heap": 0.25, "descriptors": 0, "threads": 0}
 class Subject:
     def __init__(self, stack, make_tree, rails, jobs):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        root = make_tree(folder / "node")
+        # In memory, as sysfs is: on a disk, its files' access times would count as writes.
+        memory = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
+        root = make_tree(memory / "node")
         self.disk_bytes = stack.enter_context(own_disk(folder / "state"))
         nvml = stack.enter_context(busy_node(folder, root, rails, jobs))
         self.daemon = stack.enter_context(
