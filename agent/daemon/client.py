@@ -10,6 +10,7 @@ from typing import Any
 
 from agent.daemon.paths import client_state_dir, has_daemon, socket_address
 from collectors.errors import InputError
+from collectors.linux import O_PATH
 
 
 class NoDaemonError(InputError):
@@ -57,7 +58,7 @@ def _connect(folder: Path, timeout: float) -> socket.socket:
     connection = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     connection.settimeout(timeout)
     try:
-        descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+        descriptor = os.open(folder, O_PATH | os.O_DIRECTORY)
         try:
             connection.connect(socket_address(descriptor))
         finally:

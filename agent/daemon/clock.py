@@ -2,10 +2,12 @@
 
 import time
 
+from collectors.linux import CLOCK_BOOTTIME
+
 
 class Clock:
     def wall(self) -> float:
         return time.time()
 
     def steady(self) -> float:
-        return time.clock_gettime(time.CLOCK_BOOTTIME)
+        return time.clock_gettime(CLOCK_BOOTTIME)

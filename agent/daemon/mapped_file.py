@@ -8,6 +8,8 @@ import mmap
 import os
 from pathlib import Path
 
+from collectors.linux import memory_file
+
 
 class MappedFile:
     def __init__(self, path: Path) -> None:
@@ -32,7 +34,7 @@ class MappedFile:
     def _overwrite(self, content: bytes, offset: int, size: int) -> bool:
         try:
             if self._staging is None:
-                self._staging = os.memfd_create("staging")
+                self._staging = memory_file("staging")
             if self._mapping is None or len(self._mapping) != size:
                 self._mapping = mmap.mmap(self._descriptor, size)
             # The kernel makes the copy: a kill cannot cut it short, and a full or failing disk

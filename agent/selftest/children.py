@@ -11,6 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from agent.selftest.environment import clean_environment
 from agent.selftest.errors import FaultError, SkipError, StoppedError
+from collectors.linux import memory_file
 
 _PR_SET_PDEATHSIG = 1
 _LOG_TAIL_BYTES = 16384
@@ -33,7 +34,7 @@ class Child:
     ) -> None:
         self.gpus = set(gpus)  # the UUIDs of those on which it may have a context
         self.killed = False
-        self._log = os.memfd_create("selftest")
+        self._log = memory_file("selftest")
         self._input_lock = threading.Lock()
 
         def prepare() -> None:

@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from collectors.jobs.identity import Identity, acting_as, read_identity
+from collectors.linux import O_PATH
 
 PROC = Path("/proc")
 MAX_SYMLINKS = 40
@@ -136,7 +137,7 @@ def open_globbed(path: str) -> int:
 @contextlib.contextmanager
 def _located(path: Path | str, folder: int | None = None, flags: int = 0) -> Iterator[int]:
     """Point at a file without opening it, which for a device could already do harm."""
-    descriptor = os.open(path, os.O_PATH | flags, dir_fd=folder)
+    descriptor = os.open(path, O_PATH | flags, dir_fd=folder)
     try:
         yield descriptor
     finally:

@@ -7,6 +7,8 @@ from enum import Enum, auto
 
 import msgspec
 
+from collectors.linux import SEEK_DATA
+
 HEAD_BYTES = 512
 ANCHOR_BYTES = 64
 
@@ -77,7 +79,7 @@ class Tail:
     def _skip_hole(self) -> None:
         # After logrotate's copytruncate, a writer goes on at its old offset and leaves a hole.
         try:
-            data_at = os.lseek(self.descriptor, self.offset, os.SEEK_DATA)
+            data_at = os.lseek(self.descriptor, self.offset, SEEK_DATA)
         except OSError as error:
             data_at = self.size if error.errno == errno.ENXIO else self.offset
         if data_at > self.offset:

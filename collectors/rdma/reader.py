@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from collectors.counters import Reading
+from collectors.linux import O_PATH
 from collectors.rdma.attribute import Attribute, read_all
 from collectors.rdma.counters import CounterFiles, counter_folders
 from collectors.rdma.devices import (
@@ -62,9 +63,7 @@ class _OpenDevice:
         self._device = read_device(root, name, folder)
         groups = [group for _, group in counter_folders(folder, self._device)]
         watched = {*groups, *(group.parent for group in groups if group.parent != folder)}
-        self._folders = [
-            os.open(path, os.O_PATH | os.O_CLOEXEC) for path in watched if path.is_dir()
-        ]
+        self._folders = [os.open(path, O_PATH | os.O_CLOEXEC) for path in watched if path.is_dir()]
         self._opened_as = self._fingerprint()
         self._described_as = self._description(self._device)
         self._counters = CounterFiles(folder, self._device)

@@ -11,6 +11,7 @@ import sys
 
 import pytest
 
+from collectors.linux import O_PATH
 from tests.support.command import assert_refused, fabricwatch, fabricwatch_json, free_port
 
 EVENTS = "fabricwatch_rdma_events_total"
@@ -197,7 +198,7 @@ def test_a_pause_shows_outlives_a_restart_and_lapses(node, daemon, start_daemon)
 def test_the_control_socket_is_private_and_survives_nonsense(tmp_path, node, start_daemon):
     long_name = tmp_path / ("deep" * 40)
     daemon = start_daemon(root=node.root, collectors="rdma", state_dir=long_name)
-    folder = os.open(long_name, os.O_PATH)
+    folder = os.open(long_name, O_PATH)
     with socket.socket(socket.AF_UNIX) as client:
         client.connect(f"/proc/self/fd/{folder}/control.sock")
         client.sendall(b"[[[\xff\n")

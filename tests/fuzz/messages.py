@@ -25,6 +25,7 @@ from agent.runbook.launch.probes import Probe
 from agent.runbook.launch.runner import Runner
 from agent.selftest.launch import Launch
 from agent.selftest.protocol import Order, Progress, Request
+from collectors.linux import O_PATH
 from collectors.prometheus import Prometheus
 from tests.fuzz import seeds
 from tests.fuzz.target import write_files
@@ -63,7 +64,7 @@ def control_request(folder):
                 client.sendall(path.read_bytes() + b"\n")
             assert json.loads(replies.readline()).keys() & {"result", "error"}
 
-    descriptor = os.open(folder, os.O_PATH)
+    descriptor = os.open(folder, O_PATH)
     with _watching(folder) as watched:
         pause = Pause(watched.engine, watched.store, ())
         commands = control_commands(watched.engine, pause, {}, lambda: True)
