@@ -3,6 +3,7 @@
 import pytest
 
 from agent.demo.node import SimulatedNode
+from agent.export.alerts import promql
 from tests.support.command import eventually, fabricwatch
 from tests.support.prometheus import Alertmanager, PrometheusServer, webhook
 
@@ -68,6 +69,9 @@ def test_one_fault_gives_one_page_and_restarts_give_none(tmp_path, start_daemon)
         ) as prometheus,
     ):
         cluster.settle(prometheus)
+        # Growth is read on a grid, which must hold the total from before the fault.
+        totals = promql.on_grid('fabricwatch_rdma_events_total{instance="node2"}', 5, 5)
+        eventually(lambda: prometheus.query(f"count_over_time({totals})"))
         assert not prometheus.query("ALERTS")
 
         cluster.nodes["node2"].grow(1, "symbol_error", 300)

@@ -30,6 +30,15 @@ def test_growth_covers_one_minute_whenever_it_is_evaluated(tmp_path, scrape):
     run(tmp_path, [gives(promql.grid_growth(TOTAL, 60), one_a_second, 60, times, f"{scrape}s")])
 
 
+@pytest.mark.parametrize("scrape", [5, 7, 15, 60])
+def test_growth_right_after_a_first_scrape_is_seen(tmp_path, scrape):
+    times = [f"{2 * scrape + 5}s"]
+    case = gives(promql.grid_growth(TOTAL, 60), "_ 0 300x9", 300, times, f"{scrape}s")
+
+    # promtool loads samples only up to its last pass.
+    run(tmp_path, [case], every="5s")
+
+
 def test_a_short_quiet_period_does_not_lose_what_another_group_recorded(tmp_path):
     held = growth.held(TOTAL, Site(Config(quiet_period_seconds=60)))
 
